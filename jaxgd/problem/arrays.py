@@ -1,0 +1,127 @@
+"""Numbers as users hold them (lists, pandas, polars, masked arrays), as plain arrays."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.errors import InputError, InputTypeError
+
+Array = Any  # a NumPy array, a JAX array or a tracer
+
+
+def default_float() -> np.dtype:
+    """float64, unless the user has turned JAX's 64-bit mode off."""
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def is_table(value: Any) -> bool:
+    """Whether `value` is a pandas or polars data frame."""
+    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, numbers.Number | np.generic)
+
+
+def is_number_list(value: Any) -> bool:
+    """Whether `value` is a range, or a flat list or tuple of plain numbers."""
+    if type(value) not in (list, tuple):
+        return isinstance(value, range)
+    kinds = set(map(type, value))
+    return bool(kinds) and all(issubclass(kind, numbers.Number | np.generic) for kind in kinds)
+
+
+def to_array(value: Any, name: str, masked_as_nan: bool = False) -> Array:
+    """`value` as an array of real numbers or booleans. JAX arrays stay on their devices."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = _unmasked(value, name, masked_as_nan)
+    if not isinstance(value, jax.Array):
+        try:
+            value = np.asarray(value)
+        except ValueError as error:
+            raise InputError(f"{name} has rows of unequal lengths.") from error
+        if value.dtype == object:
+            value = _from_objects(value, name)
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value
+    kind = value.dtype.kind
+    if kind == "c":
+        raise InputTypeError(f"{name} is complex. Pass its real and imaginary parts separately.")
+    if kind in "SUT":
+        raise InputTypeError(f"{name} holds text. Convert it to numbers first.")
+    if kind in "mM":
+        raise InputTypeError(
+            f"{name} holds dates or durations. Convert them to numbers in a unit that you choose, "
+            "such as (t - t[0]) / np.timedelta64(1, 's')."
+        )
+    if kind == "f" and (value.dtype.itemsize > 8 or not value.dtype.isnative):
+        return value.astype(f"f{min(value.dtype.itemsize, 8)}")
+    return value
+
+
+def to_floats(value: Any, name: str, masked_as_nan: bool = False) -> Array:
+    """Like `to_array`, with integers as the default float and half precision as float32."""
+    array = to_array(value, name, masked_as_nan)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array.astype(default_float())
+    dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(array.dtype, jnp.float32))
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def _unmasked(array: np.ma.MaskedArray, name: str, as_nan: bool) -> np.ndarray:
+    if not np.ma.is_masked(array):
+        return array.data
+    if as_nan:
+        return np.where(array.mask, np.nan, array.data)
+    row = np.argwhere(np.atleast_1d(array.mask))[0, 0]
+    raise InputError(
+        f"{name} has masked values, the first in row {row}, and JAX would use them as if they were "
+        "not masked. Drop those rows from every array, or pass the mask as an argument of its own."
+    )
+
+
+def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
+    """Nullable columns, huge integers and decimals arrive as Python objects."""
+
+    def as_number(item: Any) -> Any:
+        if item is None or type(item).__name__ == "NAType":
+            return math.nan
+        if isinstance(item, complex | str | np.generic | bool):
+            return item
+        if isinstance(item, numbers.Number):
+            return item if isinstance(item, int) and abs(item) < 2**63 else float(item)  # type: ignore[arg-type]
+        raise InputTypeError(f"{name} must hold numbers, but holds a {type(item).__name__}.")
+
+    return np.array([as_number(item) for item in array.flat]).reshape(array.shape)
+
+
+def first_not_finite(array: Array) -> tuple[int, ...] | None:
+    """The index of the first NaN or infinity, if there is one."""
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return None
+    xp = jnp if isinstance(array, jax.Array) else np
+    finite = xp.isfinite(array)
+    if finite.all():
+        return None
+    return tuple(map(int, np.unravel_index(int(xp.argmin(finite)), array.shape)))
+
+
+def positive_number(value: Any, name: str) -> float:
+    if isinstance(value, bool | str) or np.ndim(value) or not hasattr(value, "__float__"):
+        raise InputTypeError(f"{name} must be a number, not {value!r}.")
+    if np.iscomplexobj(value) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be positive and finite, not {value!r}.")
+    return float(value)
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    """An integer, which may be written as a float such as 1e5."""
+    if isinstance(value, bool | str | complex) or np.ndim(value) or not hasattr(value, "__int__"):
+        raise InputTypeError(f"{name} must be a whole number, not {value!r}.")
+    if not math.isfinite(value) or value != int(value) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)

@@ -1,0 +1,263 @@
+"""A traced function as a flat list of operations, apart from the arrays that it reads.
+
+Two traces of the same form give equal programs, whatever their data. So the cost can be traced
+afresh on every call, which is never stale, and still be compiled only once.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+CUSTOM_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+class Op(NamedTuple):
+    """One primitive. Its inputs and outputs are slots: positions in `Program.avals`."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    source: Any
+    within: str = ""  # the JAX function that it is part of, such as "norm"
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def __call__(self, *values: Any, **changes: Any) -> list[Any]:
+        """Apply the primitive, with any of its parameters changed."""
+        params = self.params | changes
+        if self.name in ("dot_general", "conv_general_dilated") and params["precision"] is None:
+            # NVIDIA GPUs would otherwise round float32 products to three digits.
+            params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
+        result = self.primitive.bind(*values, **self.primitive.get_bind_params(params))
+        return list(result) if self.primitive.multiple_results else [result]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    avals: tuple[Any, ...]
+    inputs: tuple[int, ...]
+    literals: dict[int, np.ndarray]
+    ops: tuple[Op, ...]
+    outputs: tuple[int, ...]
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        values = self.slots(arguments)
+        for op in self.ops:
+            values.update(zip(op.outputs, op(*(values[slot] for slot in op.inputs))))
+        return [values[slot] for slot in self.outputs]
+
+    def slots(self, arguments: Sequence[Any]) -> dict[int, Any]:
+        """The values that are known before any operation runs."""
+        return self.literals | dict(zip(self.inputs, arguments, strict=True))
+
+    def downstream(self, slots: Iterable[int]) -> set[int]:
+        """`slots` and all that is computed from them."""
+        reached = set(slots)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
+
+    @functools.cached_property
+    def work(self) -> int:
+        """Roughly how many numbers one evaluation computes."""
+        return 1 + sum(_work(op, self.avals) for op in self.ops)
+
+    @functools.cached_property
+    def key(self) -> tuple[Any, ...]:
+        """All that decides what the program and its derivatives compute."""
+        return (
+            tuple((aval.shape, aval.dtype) for aval in self.avals),
+            tuple((slot, value.tobytes()) for slot, value in self.literals.items()),
+            tuple((op.name, _params_key(op, self.avals), op.inputs) for op in self.ops),
+            self.inputs,
+            self.outputs,
+        )
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._hash == other._hash and self.key == other.key
+
+
+def trace(
+    function: Callable[..., Any], *arguments: Any, keep_rules: bool = True
+) -> tuple[Program, list[Any], Any]:
+    """Trace `function` on pytrees of arrays or of `jax.ShapeDtypeStruct`.
+
+    Returns the program, the values that it closed over, and the pytree of its outputs' shapes. The
+    program takes the leaves of `arguments` and then the closed-over values. Custom derivative rules
+    are dropped unless `keep_rules`, which suits a program that is not differentiated again.
+    """
+    # A fresh wrapper, since make_jaxpr caches on the function and would miss a changed global.
+    jaxpr, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
+    return *_flatten(jaxpr, CALLS if keep_rules else CALLS | CUSTOM_RULES), shapes
+
+
+def _flatten(jaxpr: Any, calls: dict[str, str]) -> tuple[Program, list[Any]]:
+    avals: list[Any] = []
+    literals: dict[int, np.ndarray] = {}
+    closed_over: dict[int, Any] = {}
+    ops: list[Op] = []
+
+    def new_slot(aval: Any) -> int:
+        avals.append(aval)
+        return len(avals) - 1
+
+    def inline(callee: Any, arguments: Sequence[int], caller: tuple[Any, ...]) -> list[int]:
+        body = getattr(callee, "jaxpr", callee)
+        slot_of = dict(zip(body.invars, arguments))
+        for var, value in zip(body.constvars, getattr(callee, "consts", ())):
+            slot_of[var] = new_slot(var.aval)
+            closed_over[slot_of[var]] = value
+
+        def read(atom: Any) -> int:
+            if not isinstance(atom, core.Literal):
+                return slot_of[atom]
+            slot, value = new_slot(atom.aval), np.asarray(atom.val, atom.aval.dtype)
+            (literals if _is_structural(value) else closed_over)[slot] = value
+            return slot
+
+        for eqn in body.eqns:
+            inputs, name = tuple(map(read, eqn.invars)), eqn.primitive.name
+            if name in calls:
+                callee = eqn.params[calls[name]]
+                outputs = inline(callee, inputs, caller or _library_call(eqn, callee))
+            else:
+                outputs = [new_slot(var.aval) for var in eqn.outvars]
+                origin = caller or (eqn.source_info,)
+                ops.append(Op(eqn.primitive, eqn.params, inputs, tuple(outputs), *origin))
+            slot_of.update(zip(eqn.outvars, outputs))
+        return [read(atom) for atom in body.outvars]
+
+    arguments = [new_slot(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+    outputs = inline(jaxpr, arguments, ())
+    needed = _needed(ops, outputs)
+    program = Program(tuple(avals), (*arguments, *closed_over), literals, needed, tuple(outputs))
+    return program, list(closed_over.values())
+
+
+def _library_call(eqn: Any, callee: Any) -> tuple[Any, ...]:
+    """The source and name of a call into JAX, whose insides point at whoever called it first."""
+    origin = getattr(callee, "jaxpr", callee).debug_info.func_src_info or ""
+    return (eqn.source_info, origin.split()[0]) if JAX_FOLDER in origin else ()
+
+
+def _is_structural(value: np.ndarray) -> bool:
+    """Whole numbers and halves stay in the program, where XLA simplifies x**2.0 and x / 2.
+
+    Other numbers tend to be settings, such as a rate, whose next value should not compile again.
+    """
+    if value.ndim:
+        return False
+    return value.dtype.kind != "f" or not math.isfinite(value) or float(value) % 0.5 == 0
+
+
+def _needed(ops: Sequence[Op], outputs: Iterable[int]) -> tuple[Op, ...]:
+    wanted, kept = set(outputs), []
+    for op in reversed(ops):
+        if not op.outputs or not wanted.isdisjoint(op.outputs):
+            wanted.update(op.inputs)
+            kept.append(op)
+    return tuple(reversed(kept))
+
+
+def nested(op: Op) -> Iterator[Program]:
+    """The programs inside an operation: a loop's body, a branch, a function with a custom rule."""
+    for value in op.params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+                yield _flatten(item, CALLS)[0]
+
+
+def _work(op: Op, avals: Sequence[Any]) -> int:
+    sizes = [math.prod(avals[slot].shape) for slot in (*op.inputs, *op.outputs)]
+    if op.name == "dot_general":
+        # Its three arrays hold ij, jk and ik numbers. Products run some 8 times faster per number.
+        return max(*sizes, math.isqrt(math.prod(sizes)) // 8)
+    inside = sum(program.work for program in nested(op))
+    return max(sizes, default=1) + inside * op.params.get("length", 1)
+
+
+def _params_key(op: Op, avals: Sequence[Any]) -> Any:
+    if op.name in CUSTOM_RULES:
+        return _frozen(op.params["call_jaxpr"]), _rule_key(op, avals)
+    return _frozen(tuple(op.params.items()))
+
+
+def _frozen(value: Any) -> Any:
+    """A hashable stand-in for a primitive's parameter."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value))
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        program, closed_over = _flatten(value, CALLS)
+        return program.key, _frozen(closed_over)
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tobytes()
+    return value
+
+
+def _rule_key(op: Op, avals: Sequence[Any]) -> Any:
+    """What a custom derivative rule computes now. A jaxpr holds only the Python function."""
+    operands = [avals[slot] for slot in op.inputs]
+    varied = [
+        i
+        for i, aval in enumerate(operands)
+        if i >= op.params["num_consts"] and jnp.issubdtype(aval.dtype, jnp.inexact)
+    ]
+
+    def derivative(*values: Any) -> Any:
+        def call(chosen: dict[int, Any]) -> list[Any]:
+            results = op(*(chosen.get(i, value) for i, value in enumerate(values)))
+            return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
+
+        chosen = {i: values[i] for i in varied}
+        if op.name == "custom_jvp_call":
+            return jax.jvp(call, (chosen,), (chosen,))
+        results, pull_back = jax.vjp(call, chosen)
+        return pull_back(results)
+
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in operands]
+    try:
+        program, closed_over, _ = trace(derivative, *shapes, keep_rules=False)
+    except Exception:  # A rule may refuse some of its operands. Then it equals no other.
+        return object()
+    return program.key, _frozen(closed_over)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Traced:
+    """A program with its data: a pytree that can be called on the remaining, leading inputs."""
+
+    data: tuple[Any, ...]
+    program: Program = jax.tree.static()
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        return self.program(*arguments, *self.data)
+
+    def with_data(self, changes: dict[int, Any]) -> "Traced":
+        """The same program on other arrays, given by their positions in the data."""
+        return Traced(tuple(changes.get(i, a) for i, a in enumerate(self.data)), self.program)

@@ -1,0 +1,104 @@
+"""What a program does to its parameters, as far as the choice of method and verdict care."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.problem.cache import MAX_COMPILED
+from jaxgd.problem.degree import degree
+from jaxgd.problem.program import CUSTOM_RULES, Op, Program, nested
+
+KINKS = {
+    *("abs", "max", "min", "reduce_max", "reduce_min", "clamp", "select_n", "cond", "sort"),
+    *("sqrt", "sign", "top_k", "cummax", "cummin", "floor", "ceil", "round", "rem", "svd"),
+}
+SMOOTH_RULES = {"exp", "log1p", "logistic", "tanh"}  # softplus and kin hide max and abs in a rule
+FADING = {"exp", "exp2", "expm1", "logistic", "tanh", "erf", "erfc", "atan", "pow", "div", "rsqrt"}
+CALLBACKS = {"pure_callback", "io_callback", "ffi_call"}
+
+
+@dataclass(frozen=True)
+class Traits:
+    degree: float  # as a polynomial in the parameters; inf when not proved to be one
+    used: tuple[bool, ...]  # for each leaf, whether the output depends on it
+    kinked: bool  # the gradient may jump
+    fading: bool  # a slope can shrink to nothing without there being a minimum
+    forward_only: bool
+    reverse_only: bool
+    calls_out: bool  # to code that JAX cannot see
+    differentiable: bool
+    once_differentiable: bool
+    precision: np.dtype  # the coarsest float that the parameters pass through
+    work: int
+    widest: int  # the size of the largest intermediate array
+
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def traits_of(program: Program, leaves: int) -> Traits:
+    """The traits of a program whose first `leaves` inputs are the parameters."""
+    params = program.inputs[:leaves]
+    varying = program.downstream(params)
+    ops = [op for op in program.ops if not varying.isdisjoint(op.inputs)]
+    outside, inside = _names(ops)
+    dtypes = [program.avals[slot].dtype for slot in varying]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    read = {slot for op in ops for slot in op.inputs} | set(program.outputs)
+    calls_out = any(names & CALLBACKS for names in (outside, *inside))
+    return Traits(
+        degree=degree(program, params),
+        used=tuple(slot in read for slot in params),
+        kinked=bool(outside & KINKS) or any(n & KINKS and not n & SMOOTH_RULES for n in inside),
+        fading=any(_fades(op, varying) for op in ops),
+        forward_only="while" in outside,
+        reverse_only="custom_vjp_call" in outside,
+        calls_out=calls_out,
+        differentiable=not outside & CALLBACKS,
+        once_differentiable=(calls_out or "custom_vjp_call" in outside)
+        and not _reverses_twice(program, leaves),
+        precision=max(floats, key=lambda dtype: float(jnp.finfo(dtype).eps)),
+        work=program.work,
+        widest=max(int(np.prod(program.avals[slot].shape)) for slot in varying),
+    )
+
+
+def _reverses_twice(program: Program, leaves: int) -> bool:
+    """Only trying tells, since it depends on what a custom rule's own code calls."""
+    avals = [program.avals[slot] for slot in program.inputs]
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+
+    def slope(params: list[Any], data: list[Any]) -> Any:
+        gradient = jax.grad(lambda params: program(*params, *data)[0].sum())(params)
+        return sum(leaf.sum() for leaf in gradient)
+
+    try:
+        jax.eval_shape(jax.grad(slope), shapes[:leaves], shapes[leaves:])
+    except (TypeError, ValueError, NotImplementedError):
+        return False
+    return True
+
+
+def _names(ops: list[Op]) -> tuple[set[str], list[set[str]]]:
+    """The primitives outside custom derivative rules, and those under each rule."""
+    outside, inside = {op.name for op in ops}, []
+    for op in ops:
+        for program in nested(op):
+            names, deeper = _names(list(program.ops))
+            if op.name in CUSTOM_RULES:
+                inside.append(names.union(*deeper))
+            else:
+                outside |= names
+                inside += deeper
+    return outside, inside
+
+
+def _fades(op: Op, varying: set[int]) -> bool:
+    if op.name == "div":
+        return op.inputs[1] in varying
+    if op.name == "integer_pow":
+        return op.params["y"] < 0
+    outside, inside = _names([op])
+    return bool(outside.union(*inside) & (FADING | CALLBACKS))

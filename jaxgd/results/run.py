@@ -1,0 +1,168 @@
+"""The results of descents."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxgd.results import trees
+from jaxgd.results.table import Result, Table, internal, number
+from jaxgd.results.trees import PyTree
+
+
+class Status(enum.StrEnum):
+    """Why a run ended. Each compares equal to its text."""
+
+    CONVERGED = "converged"
+    COMPLETED = "completed"
+    STOPPED = "stopped"
+    STEP_LIMIT = "step_limit"
+    DIVERGED = "diverged"
+    NOT_FINITE = "not_finite"
+    STALLED = "stalled"
+    SADDLE = "saddle"
+    PLATEAU = "plateau"
+    UNBOUNDED = "unbounded"
+    INTERRUPTED = "interrupted"
+
+    @property
+    def went_wrong(self) -> bool:
+        """False for a minimum, and for an end that the user chose."""
+        chosen = (Status.COMPLETED, Status.STOPPED, Status.INTERRUPTED)
+        return self != Status.CONVERGED and self not in chosen
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class History(Result):
+    """The cost and the parameters before each step.
+
+    `cost[i]` belongs to step `steps[i]`. `params` has the structure of the start with a leading
+    axis, whose entry i belongs to step `param_steps[i]`. A huge run keeps every second, fourth,
+    eighth... step, so that each of the two stays within 128 MiB.
+    """
+
+    cost: np.ndarray
+    params: PyTree
+    cost_stride: int = 1
+    param_stride: int = 1
+
+    @property
+    def steps(self) -> np.ndarray:
+        return np.arange(len(self.cost)) * self.cost_stride
+
+    @property
+    def param_steps(self) -> np.ndarray:
+        return np.arange(len(trees.flatten(self.params)[1][0])) * self.param_stride
+
+    def table(self) -> Table:
+        shown = np.unique(np.linspace(0, len(self.cost) - 1, min(len(self.cost), 6), dtype=int))
+        rows = [(f"{i * self.cost_stride:,}", number(self.cost[i])) for i in shown]
+        return Table("History", {"costs": f"{len(self.cost):,}"}, ("step", "cost"), rows, len(rows))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a callback sees: the parameters after `step` steps, and their cost."""
+
+    step: int
+    cost: float
+    params: PyTree
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Run(Result):
+    """One descent: where it ended, how it got there, and whether that is a minimum.
+
+    `path` says how the cost was evaluated: "plain", "quadratic" (reduced to its Hessian) or
+    "blocks" (rows in cache-sized blocks). `at_bounds` maps the name of each parameter that is
+    held to "lower", "upper" or "fixed".
+    """
+
+    params: PyTree
+    cost: float
+    steps: int
+    converged: bool
+    status: Status
+    message: str
+    history: History
+    method: str
+    learning_rate: float | None
+    path: str
+    device: str
+    at_bounds: dict[str, str]
+    checkpoint: Any = internal()
+
+    def table(self) -> Table:
+        facts = {"cost": number(self.cost), "steps": f"{self.steps:,}", "method": self.method}
+        facts |= {"path": self.path, "device": self.device}
+        rows = (
+            (name, number(value), bound_note(self.at_bounds.get(name)))
+            for name, value in trees.entries(self.params)
+        )
+        title = f"Run: {verdict(self.status, self.converged)}"
+        header = ("parameter", "value", "")
+        return Table(title, facts, header, rows, trees.size(self.params), self.message)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Multistart(Run):
+    """The best of many runs. `minima` holds a run for each distinct minimum, lowest first."""
+
+    minima: tuple[Run, ...]
+    runs: tuple[Run, ...]
+
+    def table(self) -> Table:
+        best = super().table()
+        facts = {"starts": str(len(self.runs)), "distinct minima": str(len(self.minima))}
+        title = f"Best run: {verdict(self.status, self.converged)}"
+        return Table(title, {**facts, **best.facts}, best.header, best.rows, best.length, best.note)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Sweep(Result):
+    """A run for each learning rate, in order. It indexes and iterates like a list."""
+
+    learning_rates: tuple[float, ...]
+    runs: tuple[Run, ...]
+
+    @property
+    def best(self) -> Run:
+        """The run that ended on the lowest cost, preferring those in which nothing went wrong."""
+        return min(self.runs, key=lambda run: (run.status == Status.DIVERGED, rank(run)))
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self.runs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.runs[index]
+
+    def table(self) -> Table:
+        rows = (
+            (f"{rate:.4g}", number(run.cost), f"{run.steps:,}", verdict(run.status, run.converged))
+            for rate, run in zip(self.learning_rates, self.runs)
+        )
+        header = ("learning rate", "cost", "steps", "status")
+        return Table("Sweep", {"runs": str(len(self))}, header, rows, len(self))
+
+
+def rank(run: Run) -> float:
+    """A run's cost for sorting, with NaN last."""
+    return np.inf if np.isnan(run.cost) else run.cost
+
+
+def verdict(status: Status, converged: bool) -> str:
+    if status in (Status.COMPLETED, Status.STOPPED):
+        return f"{status}, {'converged' if converged else 'not converged'}"
+    return str(status)
+
+
+def bound_note(side: str | None) -> str:
+    return {None: "", "fixed": "fixed"}.get(side, f"at {side} bound")
