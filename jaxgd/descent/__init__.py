@@ -1,0 +1,1 @@
+"""The loop, what stops it, its history, and the verdict on where it ended."""

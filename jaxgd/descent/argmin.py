@@ -1,0 +1,183 @@
+"""`argmin`: the minimiser as a pure function, for use under jit, vmap and grad."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.descent import krylov, loop
+from jaxgd.descent.request import judged
+from jaxgd.methods import plan as plans
+from jaxgd.methods.contract import Method
+from jaxgd.methods.linear import cholesky, least_shift, unit_diagonal
+from jaxgd.methods.tolerance import cost_noise, digits, shortfall
+from jaxgd.problem.arrays import Array, whole_number
+from jaxgd.problem.cache import NESTED, run_compiled
+from jaxgd.problem.objective import Objective
+from jaxgd.problem.problem import build_problem, require_gradient
+from jaxgd.results.trees import PyTree
+
+ROUND = 256  # steps between checks, for a method that does not know when it is done
+
+
+def argmin(
+    cost: Callable[..., Any],
+    start: Any,
+    args: Any = (),
+    *,
+    method: Any = None,
+    bounds: Any = None,
+    max_steps: int | None = None,
+) -> PyTree:
+    """The parameters that minimise `cost(params, *args)`, or NaN in all of them on failure.
+
+    It works under `jax.jit` and `jax.vmap`. Derivatives with respect to `args` and to closed-over
+    values come from the implicit function theorem, not from the steps. They are NaN at a kink.
+    To learn why a solve failed, call `minimize` on the same inputs.
+
+    >>> slope = jax.grad(lambda a: argmin(lambda p: (p - a**2) ** 2, 0.0))(3.0)
+    >>> round(float(slope), 6)
+    6.0
+    """
+    problem = build_problem(cost, start, args, bounds)
+    require_gradient(problem)
+    objective, x = replace(judged(problem), home=None), problem.start
+    plans.check_method(method, x.size)
+    plan = (
+        plans.default_plan(objective)
+        if method is None
+        else plans.plan(plans.bind(method, objective, x))
+    )
+    most = None if max_steps is None else whole_number(max_steps, "max_steps")
+    limits = tuple(stage.limit if most is None else min(stage.limit, most) for stage in plan)
+    methods = [stage.method for stage in plan]
+    return run_compiled(_parameters, objective, methods, x, options=NESTED, limits=limits)
+
+
+def _parameters(
+    objective: Objective, methods: list[Method], start: Array, limits: tuple[int, ...]
+) -> PyTree:
+    @jax.custom_jvp
+    def solve(objective: Objective, methods: list[Method], start: Array) -> tuple[Array, Array]:
+        return _solve(objective, methods, start, limits)
+
+    @solve.defjvp
+    def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        x, smooth = solve(*primals)
+        return (x, smooth), (_implicit_tangent(primals[0], tangents[0], x) * smooth, smooth * 0)
+
+    return objective.layout.tree(solve(objective, methods, start)[0])
+
+
+def _solve(
+    objective: Objective, methods: list[Method], start: Array, limits: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """The minimiser or NaN, and 1 if it is a smooth minimum or else NaN."""
+
+    def attempt(method: Method, limit: int, x: Array) -> tuple[Array, Array, Array]:
+        state = loop.init(objective, method, x)
+        if method.adaptive:
+            state, _ = loop.until_done(objective, method, state, limit)
+            x, smooth = _check(objective, state.x, start)
+            at_kink = isinstance(method, plans.BFGS) and objective.traits.kinked
+            if not at_kink:
+                return x, smooth, smooth
+            kink = state.done & _no_lower_nearby(objective, state.x, state.memory.model, start)
+            return jnp.where(smooth, x, state.x), smooth, smooth | kink
+
+        def round_(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            state, steps = loop.until_done(
+                objective, method, carry[0], jnp.minimum(ROUND, carry[1])
+            )
+            return state, carry[1] - steps, _check(objective, state.x, start)[1]
+
+        def unfinished(carry: tuple[Any, ...]) -> Array:
+            return ~carry[2] & (carry[1] > 0) & jnp.isfinite(carry[0].x).all()
+
+        state, _, smooth = lax.while_loop(unfinished, round_, (state, jnp.int32(limit), False))
+        return state.x, smooth, smooth
+
+    found = attempt(methods[0], limits[0], start)
+    for method, limit in zip(methods[1:], limits[1:]):
+        # A loop of at most one turn: under vmap, `lax.cond` would run every stage for every solve.
+        found = lax.while_loop(
+            lambda carry: ~carry[0][2] & carry[1],
+            lambda carry, m=method, n=limit: (attempt(m, n, carry[0][0]), False),  # type: ignore[misc]
+            (found, True),
+        )[0]
+    x, smooth, solved = found
+    return jnp.where(solved, x, jnp.nan), jnp.where(smooth, 1, jnp.nan).astype(x.dtype)
+
+
+def _check(objective: Objective, x: Array, start: Array) -> tuple[Array, Array]:
+    """The verdict's test for a smooth minimum, without its probes of doubtful directions."""
+    eps = objective.eps
+    if x.size <= plans.FEW:
+        cost, gradient, hessian = objective.derivatives(x)
+        held, stiffness = objective.held(x, gradient), jnp.abs(jnp.diag(hessian))
+        gradient = jnp.where(held, 0, gradient)
+        solve, definite = _solver(hessian, held, eps)
+        step = solve(-gradient)
+    else:
+        found = krylov.newton_step(objective, x)
+        cost, gradient, stiffness, step = found[:4]
+        held, definite = objective.held(x, gradient), found.solved & (found.curvature > -(eps**0.5))
+        if not objective.traits.kinked:  # L-BFGS may stop a little short, and the step is at hand
+            nearly = jnp.all(shortfall(x, step, cost, stiffness, start, eps) <= 1e3)
+            polished = objective.clip(x + jnp.where(nearly & definite, step, 0))
+            x, step = polished, jnp.where(nearly, step * 1e-3, step)
+    close = jnp.all(shortfall(x, step, cost, stiffness, start, eps) <= 1)
+    curved = jnp.all(held | (stiffness > 0)) | ((cost == 0) & (not objective.traits.fading))
+    # Past the step the cost must rise, which it does not at an inflection or on a plateau.
+    gain, noise = -jnp.vdot(gradient, step), cost_noise(x, cost, stiffness, eps)
+    beyond = objective.clip(x + step * jnp.maximum(16, jnp.sqrt(200 * noise / gain)))
+    rises = ~(gain > 0) | (objective.value(beyond) > cost) | jnp.any(held)
+    return x, close & definite & curved & rises & jnp.isfinite(cost + gradient.sum())
+
+
+def _solver(hessian: Array, held: Array, eps: float) -> tuple[Callable[[Array], Array], Array]:
+    scaled, unit = unit_diagonal(hessian, jnp.abs(jnp.diag(hessian)), held)
+    solve, definite = cholesky(
+        scaled + least_shift(len(unit), eps) * jnp.eye(len(unit), dtype=unit.dtype)
+    )
+    return lambda b: unit * solve(unit * b), definite
+
+
+def _no_lower_nearby(objective: Objective, x: Array, inverse: Array, start: Array) -> Array:
+    """At a kink: the cost rises along each parameter, and along each axis of BFGS's model.
+
+    The model's axes line up with the kinks, so they include the directions that run along them.
+    """
+    reach = jnp.maximum(jnp.abs(x), 1e-2 * jnp.max(jnp.maximum(jnp.abs(x), jnp.abs(start))))
+    axes = jnp.linalg.eigh(inverse / reach[:, None] / reach)[1].T
+    steps = jnp.vstack([axes, jnp.eye(x.size, dtype=x.dtype)]) * reach * 2 * digits(objective.eps)
+    nearby = objective.along(
+        lambda s: objective.value(objective.clip(x + s)), jnp.vstack([steps, -steps])
+    )
+    cost = objective.value(x)
+    return (nearby.min() >= cost - cost_noise(x, cost, x * 0, objective.eps)) & (
+        nearby.max() > cost
+    )
+
+
+def _implicit_tangent(objective: Objective, change: Objective, x: Array) -> Array:
+    """At the minimum the gradient stays zero, so H dx = -(its change at fixed x)."""
+
+    def gradient_of(data: Any) -> Array:
+        return replace(objective, function=data).plain_value_and_grad(x)[1]
+
+    gradient, pull = jax.jvp(gradient_of, (objective.function,), (change.function,))
+    held = objective.held(x, gradient)
+    if x.size <= plans.FEW:
+        hessian = replace(objective, rows=0).derivatives(x)[2]
+        return -_solver(hessian, held, objective.eps)[0](pull)
+    times = replace(objective, rows=0).hessian_times(x)
+
+    def free_times(v: Array) -> Array:
+        return jnp.where(held, v, times(jnp.where(held, 0, v)))
+
+    tolerance = objective.eps**0.7
+    return jax.scipy.sparse.linalg.cg(free_times, jnp.where(held, 0, -pull), tol=tolerance)[0]

@@ -1,0 +1,242 @@
+"""One run in progress: what it has done, how far it may go next, and whether it has ended."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgd.descent import loop
+from jaxgd.descent.history import Record
+from jaxgd.descent.stopping import Rule, Stretch, first_true
+from jaxgd.descent.verdict import Finding, Kind, examine
+from jaxgd.methods.contract import Method, State
+from jaxgd.methods.plan import DENSE, FEW, Stage
+from jaxgd.problem.cache import QUICK, run_compiled
+from jaxgd.problem.devices import on_cpu
+from jaxgd.problem.objective import Objective
+from jaxgd.results import Status
+
+BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
+FIRST_REVIEW, REVIEW_RATIO = 64, 1.5  # so a run overshoots convergence by at most half
+MAX_JUMPS = 12  # to lower points that the verdict found, in one stage
+
+
+class Position(NamedTuple):
+    """It is replaced in one assignment, so Ctrl-C cannot catch the two apart."""
+
+    state: State
+    steps: int
+
+
+@dataclass
+class Ledger:
+    """All that a run must remember in order to go on as if it had never stopped."""
+
+    start: np.ndarray
+    position: Position
+    costs: Record
+    xs: Record
+    stage: int = 0
+    stage_began: int = 0
+    jumps: int = 0
+    next_review: int = FIRST_REVIEW
+    first_cost: float = math.nan
+    best_cost: float = math.inf
+    best_x: np.ndarray | None = None
+    methods: list[str] = field(default_factory=list)
+
+    def copy(self) -> "Ledger":
+        parts = {name: copy.copy(getattr(self, name)) for name in ("costs", "xs", "methods")}
+        return replace(self, **parts)
+
+
+def new_ledger(x: np.ndarray, share: int = 1) -> Ledger:
+    """`share` runs divide the memory for history among them."""
+    records = Record((), np.dtype(float), share), Record(x.shape, x.dtype, share)
+    return Ledger(x, Position(State(x), 0), *records)
+
+
+class Course:
+    """`stepped` is what the loop runs on: the objective, its reduction or its minibatches.
+
+    The verdict is always on `judged`, the user's own cost with its gradient by autodiff.
+    """
+
+    def __init__(
+        self,
+        judged: Objective,
+        stepped: Any,
+        plan: Sequence[Stage],
+        ledger: Ledger,
+        steps: int | None,
+        rules: Sequence[Rule] = (),
+    ) -> None:
+        self.judged, self.stepped, self.plan, self.ledger = judged, stepped, plan, ledger
+        self.rules = rules
+        self.target = None if steps is None else ledger.position.steps + steps
+        self.limit = ledger.position.steps + plan[-1].limit
+        self.ending: Status | None = None
+        self.rule: Rule | None = None
+        self.finding: Finding | None = None
+        self.fault: np.ndarray | None = None  # where the cost or gradient was not finite
+        self.last_cost = math.nan
+        self.frozen = False  # the last steps changed nothing
+        if self.target is not None:
+            ledger.costs.reserve(self.target)
+            ledger.xs.reserve(self.target)
+
+    @property
+    def method(self) -> Method:
+        return self.plan[self.ledger.stage].method
+
+    @property
+    def state(self) -> State:
+        return self.ledger.position.state
+
+    @property
+    def steps(self) -> int:
+        return self.ledger.position.steps
+
+    @property
+    def x(self) -> np.ndarray:
+        return np.asarray(self.state.x)
+
+    @property
+    def home(self) -> Any:
+        return getattr(self.stepped, "objective", self.stepped).home
+
+    @property
+    def failed_at_start(self) -> bool:
+        return self.fault is not None and np.array_equal(self.fault, self.ledger.start)
+
+    def begin(self, x: np.ndarray) -> None:
+        """Start the current method afresh at `x`."""
+        method, home = self.method, self.home
+        if method.needs_compiled_init or home is not None or not on_cpu(home):
+            objective = self.stepped if method.adaptive else None
+            light = {"options": QUICK} if objective is None or objective.is_light else {}
+            state = run_compiled(loop.init, objective, method, x, home=home, **light)
+        else:
+            state = method.init(self.stepped, x)
+        self.ledger.position = Position(state, self.steps)
+        if method.name not in self.ledger.methods[-1:]:
+            self.ledger.methods.append(method.name)
+
+    def allowance(self) -> int:
+        """Review the run if that is due. Returns how many steps it may take before the next."""
+        ledger = self.ledger
+        while self.ending is None:
+            if self.steps == self.target:
+                self.ending = Status.COMPLETED
+                break
+            if self.method.adaptive:
+                due = ledger.stage_began + self.plan[ledger.stage].limit
+                if self.target is not None and ledger.stage == len(self.plan) - 1:
+                    due = self.target
+                if self.state.done or self.steps >= due:
+                    self._review_stage()
+                    continue
+            else:
+                due = self.target or min(ledger.next_review, self.limit)
+                if self.steps >= due:
+                    self._review_steps()
+                    continue
+            return min(due, self.target or due) - self.steps
+        return 0
+
+    def examine(self, x: np.ndarray, thorough: bool = True) -> Finding:
+        # Once a method has held a matrix of this size, the verdict may too.
+        dense = DENSE if self.ledger.stage > 0 else FEW
+        return examine(self.judged, x, self.ledger.start, thorough, dense)
+
+    def _review_steps(self) -> None:
+        ledger, x = self.ledger, self.x
+        is_last = self.frozen or self.steps >= self.limit
+        finding = self.examine(x, thorough=is_last)
+        ledger.next_review = math.ceil(self.steps * REVIEW_RATIO)
+        if is_last or finding.kind in (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE):
+            self._end(Status.STALLED if self.frozen else Status.STEP_LIMIT, finding)
+
+    def _review_stage(self) -> None:
+        """An adaptive method has finished or had its share. Go on if anything may still help."""
+        ledger, finding = self.ledger, self.examine(self.x)
+        has_next = ledger.stage + 1 < len(self.plan)
+        can_jump = self.state.done and finding.better is not None and ledger.jumps < MAX_JUMPS
+        can_jump &= finding.kind != Kind.PLATEAU or ledger.jumps < 2
+        x = finding.x if finding.better is None else finding.better
+        if finding.kind in (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE):
+            self._end(Status.STALLED, finding)
+        elif can_jump and not (has_next and ledger.jumps >= 2):
+            ledger.jumps += 1
+            self.begin(x)
+        elif has_next:
+            ledger.stage, ledger.stage_began, ledger.jumps = ledger.stage + 1, self.steps, 0
+            self.begin(x)
+        else:
+            self._end(Status.STALLED if self.state.done else Status.STEP_LIMIT, finding)
+
+    def _end(self, ending: Status, finding: Finding) -> None:
+        self.ending, self.finding = ending, finding
+        if self.target is not None and finding.kind == Kind.MINIMUM:
+            # The steps that the user asked for and that remain would all stay here.
+            count = self.target - self.steps
+            self.ledger.costs.add(self.steps, np.broadcast_to(finding.local.cost, count))
+            self.ledger.xs.add(self.steps, np.broadcast_to(finding.x, (count, finding.x.size)))
+            self.ledger.position, self.ending = Position(self.state, self.target), Status.COMPLETED
+
+    def absorb(self, costs: np.ndarray, xs: np.ndarray, seconds: float) -> int:
+        """Record a chunk's steps. Returns how many of them stand: fewer if the run ends there."""
+        ledger, kept = self.ledger, len(costs)
+        if not kept:
+            return 0
+        if self.steps == 0:
+            ledger.first_cost = float(costs[0])
+        if (bad := self._first_bad(costs, xs)) is not None:
+            kept = bad
+        stretch = Stretch(
+            self.steps, self.last_cost, costs[:kept], xs[:kept], seconds, self.judged.layout
+        )
+        for rule in self.rules if kept else ():
+            allowed = rule.steps_allowed(stretch)
+            if allowed is not None:
+                kept, self.ending, self.rule, self.fault = allowed, Status.STOPPED, rule, None
+                stretch = replace(stretch, costs=costs[:kept], xs=xs[:kept])
+        if kept:
+            ledger.costs.add(self.steps, costs[:kept])
+            ledger.xs.add(self.steps, xs[:kept])
+            if costs[best := int(costs[:kept].argmin())] < ledger.best_cost:
+                ledger.best_cost, ledger.best_x = float(costs[best]), xs[best].copy()
+            self.last_cost = float(costs[kept - 1])
+            # Two steps apart, since rounding may flip a parameter to and fro.
+            self.frozen = kept > 2 and np.array_equal(xs[kept - 1], xs[kept - 3])
+        return kept
+
+    def _first_bad(self, costs: np.ndarray, xs: np.ndarray) -> int | None:
+        """The first step that starts from a cost that is not finite or has blown up."""
+        first = self.ledger.first_cost
+        if not math.isfinite(first):
+            self.ending, self.fault = Status.NOT_FINITE, xs[0].copy()
+            return 0
+        lowest, highest = float(costs.min()), float(costs.max())
+        scale = max(abs(first), first - min(self.ledger.best_cost, first, lowest))
+        ceiling = min(first + BLOWN_UP * (scale or math.inf), 1e300)
+        if np.isfinite(lowest) and highest <= ceiling:
+            return None
+        bad = first_true(~np.isfinite(costs) | (costs > ceiling))
+        assert bad is not None
+        self.ending = Status.DIVERGED if costs[bad] > ceiling else Status.NOT_FINITE
+        came_from = xs[bad - 1] if bad else self.ledger.best_x
+        self.fault = np.copy(xs[bad] if np.isfinite(xs[bad]).all() else came_from)
+        return bad
+
+    def advance(self, state: State, steps: int) -> None:
+        self.ledger.position = Position(state, self.steps + steps)
+
+    def checkpoint(self) -> Ledger:
+        ledger = self.ledger.copy()
+        ledger.position = Position(jax.tree.map(np.asarray, self.state), self.steps)
+        return ledger

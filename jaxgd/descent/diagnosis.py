@@ -1,0 +1,180 @@
+"""The cause and the fix, in plain words and numbers, for each way that a run can end."""
+
+import math
+
+import numpy as np
+
+from jaxgd.descent import krylov
+from jaxgd.descent.course import Course
+from jaxgd.descent.verdict import Finding, Kind
+from jaxgd.methods.gradient_descent import GradientDescent
+from jaxgd.methods.tolerance import digits
+from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.problem.minibatches import Minibatches
+from jaxgd.problem.objective import Objective, value_and_grad
+from jaxgd.results import Status
+
+LEAVE_OUT = "leave out method= to let jaxgd choose one"
+CENTRE = (
+    "Some parameters are too strongly correlated for the precision to tell apart. Centre x, by "
+    "subtracting its mean, and scale or drop features that nearly repeat each other."
+)
+
+
+def stable_rate(objective: Objective, finding: Finding) -> float:
+    """The largest rate at which gradient descent is stable here: 2 over the largest curvature."""
+    hessian, free = finding.local.hessian, ~finding.local.held
+    if hessian is None:
+        largest = float(objective.fetch(krylov.largest_curvature, finding.x))
+    else:
+        largest = np.linalg.eigvalsh(hessian[np.ix_(free, free)]).max(initial=0)
+    return 2 / largest if largest > 0 else math.inf
+
+
+def explain(course: Course, status: Status, finding: Finding, fault: str = "") -> str:
+    """`fault` is the account of a NaN, if there was one."""
+    objective, steps = course.judged, _count(course.steps, "step")
+    names = objective.layout.listed(finding.involved)
+    match status:
+        case Status.DIVERGED:
+            return (
+                f"Diverged after {steps}: the cost grew. {_rate_advice(course, finding)} "
+                "The parameters are the best that were met."
+            )
+        case Status.NOT_FINITE if course.failed_at_start:
+            return f"At the start, {fault}"
+        case Status.NOT_FINITE:
+            advice = "" if course.method.adaptive else f" {_rate_advice(course, finding)}"
+            return f"After {steps}, {fault}{advice} The parameters are the best that were met."
+        case Status.UNBOUNDED:
+            return (
+                f"The cost falls without bound along {names or 'the last steps'}, so it has no "
+                "minimum that way. Check its sign, or add bounds or a penalty."
+            )
+        case Status.SADDLE:
+            return (
+                f"Stopped at a saddle, not a minimum: the gradient is zero, but the cost falls "
+                f"along {names}. Start somewhere less symmetric, or {LEAVE_OUT}."
+            )
+        case Status.PLATEAU:
+            return (
+                f"Stopped on a plateau: here the cost barely depends on {names}. Either its lowest "
+                "value lies at infinity, as with separable classes, which a penalty or bounds "
+                "cure; or the start was too far out, so start where the parameter has an effect."
+            )
+    opening = {
+        Status.CONVERGED: f"Converged in {steps}",
+        Status.COMPLETED: f"Took the {steps} asked for",
+        Status.STOPPED: f"Stopped after {steps} because {course.rule and course.rule.reason}",
+        Status.STEP_LIMIT: f"Reached the limit of {steps}",
+        Status.STALLED: f"Stalled after {steps}",
+    }[status]
+    if finding.kind == Kind.MINIMUM:
+        opening += "" if status == Status.CONVERGED else ", and converged"
+        return f"{opening}.{_about_minimum(objective, finding)}"
+    cause = _wrong_formula(course, finding) or _why_short(course, status, finding)
+    return f"{opening}, short of the minimum{_distance(objective, finding)}. {cause}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _about_minimum(objective: Objective, finding: Finding) -> str:
+    layout, notes = objective.layout, ""
+    if objective.bounds is not None:
+        sides = objective.bounds.sides(finding.x, layout)
+        held = [f"{name} is at its {side} bound" for name, side in sides.items() if side != "fixed"]
+        more = f", and {len(held) - 5:,} more are at a bound" if len(held) > 5 else ""
+        notes += f" {', '.join(held[:5])}{more}." if held else ""
+    if finding.at_kink:
+        notes += " The minimum lies at a kink."
+    if finding.involved and not isinstance(objective, LeastSquares):  # a fit says it its own way
+        notes += (
+            " The minimum is not unique: the cost is flat along a direction in "
+            f"{layout.listed(finding.involved)}."
+        )
+    return notes
+
+
+def _distance(objective: Objective, finding: Finding) -> str:
+    worst = int(np.argmax(np.nan_to_num(finding.left)))
+    step, name = finding.local.step[worst], objective.layout.name(worst)
+    if not finding.left[worst] > 1 or not np.isfinite(step):
+        return ""
+    qualifier = "at least" if finding.local.rough else "about"
+    return f": {name} = {finding.x[worst]:.7g} has {qualifier} {abs(step):.2g} to go"
+
+
+def _rate_advice(course: Course, finding: Finding) -> str:
+    if not isinstance(course.method, GradientDescent):
+        return f"Lower the optimiser's learning rate, or {LEAVE_OUT}."
+    rate, limit = float(course.method.rate), stable_rate(course.judged, finding)
+    if rate < limit:
+        return (
+            f"The learning rate {rate:.4g} is too large for the places that it led to. Lower it, "
+            "or use gradient_descent() with no rate."
+        )
+    return (
+        f"The learning rate {rate:.4g} is too large: the largest stable rate here is "
+        f"{np.format_float_scientific(limit, 3, exp_digits=1)}. Try {0.75 * limit:.2g}, or "
+        "gradient_descent() with no rate."
+    )
+
+
+def _wrong_formula(course: Course, finding: Finding) -> str:
+    if getattr(course.stepped, "formula", None) is None or course.judged.formula is not None:
+        return ""
+    by_hand, true = course.stepped.fetch(value_and_grad, finding.x)[1], finding.local.gradient
+    if np.allclose(np.where(finding.local.held, 0, by_hand), true, 1e-2, 1e-3 * np.abs(true).max()):
+        return ""
+    return "The gradient= function disagrees with autodiff here. Run jaxgd.check_gradient on it."
+
+
+def _why_short(course: Course, status: Status, finding: Finding) -> str:
+    objective, method = course.judged, course.method
+    if finding.ill_conditioned:
+        return CENTRE
+    if isinstance(course.stepped, Minibatches):
+        return "Minibatches leave noise in the parameters. To finish, pass this run as a start."
+    crawl = _crawl(course, finding) if isinstance(method, GradientDescent) else ""
+    if status == Status.STALLED:
+        precision = objective.traits.precision.name
+        if objective.traits.kinked:
+            return (
+                "The cost has kinks or jumps, and no step leads lower. Smooth them, with a Huber "
+                "loss for example, or try another start."
+            )
+        cure = "Use float64 for the start and the data" if digits(objective.eps) > 1e-6 else ""
+        if not method.adaptive:
+            cure = f"{cure or 'Raise the learning rate'}, or {LEAVE_OUT}"
+        cure = cure or "Centre x and the other data, and take any large constant out of the cost"
+        return f"The steps are lost in the rounding of {precision}. {cure}."
+    if isinstance(objective, LeastSquares):
+        return "The model may have more parameters than the data can pin down. Try a nearer start."
+    return crawl or "Continue with jaxgd.resume(run)" + (
+        "." if method.adaptive else f", or {LEAVE_OUT}."
+    )
+
+
+def _crawl(course: Course, finding: Finding) -> str:
+    """How long plain descent would still need, from the Hessian's eigenvalues."""
+    hessian, free = finding.local.hessian, ~finding.local.held
+    if hessian is None or not free.any():
+        return ""
+    rate, values = (
+        course.method.learning_rate(course.state),
+        np.linalg.eigvalsh(hessian[np.ix_(free, free)]),
+    )
+    assert rate is not None
+    if rate * values[-1] > 2:
+        return _rate_advice(course, finding)
+    if values[0] <= 0 or finding.left.max() <= 1:
+        return ""
+    shrink = min(rate * values[0], 2 - rate * values[-1], 0.999)
+    remaining = math.log(min(finding.left.max(), 1e16)) / -math.log1p(-shrink)
+    return (
+        f"The condition number is {values[-1] / values[0]:.2g} and the largest stable rate is "
+        f"{2 / values[-1]:.3g}, so at rate {rate:.3g} about {float(f'{remaining:.2g}'):,.0f} more "
+        "steps are needed. Newton's method, the default, needs a handful."
+    )

@@ -1,0 +1,120 @@
+"""Python drives the compiled chunks, which is what allows history, progress, rules and Ctrl-C."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.descent import loop
+from jaxgd.descent.course import Course
+from jaxgd.descent.progress import Progress
+from jaxgd.problem import devices
+from jaxgd.problem.cache import run_compiled
+from jaxgd.problem.minibatches import Minibatches, Shuffler
+from jaxgd.results import Status
+
+CHUNK_SECONDS = 0.1  # short enough for Ctrl-C, long enough that Python's share is nothing
+LONGEST, SHORTEST = 16384, 4
+CHUNK_NUMBERS = 2**21  # of parameters or row numbers that one chunk may hold
+CHUNK_WORK = 2**23  # numbers computed in a chunk, as a first guess at a few milliseconds
+
+
+def drive(courses: Sequence[Course], progress: bool | None, seed: int = 0) -> None:
+    """Run until every course has ended. Many run as one, vmapped, while they share a method."""
+    began = time.monotonic()
+    targets = [course.target for course in courses]
+    total = None if None in targets else sum(filter(None, targets))
+    with Progress(total, "step", progress) as bar:
+        for group in ([courses] if len(courses) > 1 else []) + [[course] for course in courses]:
+            _drive_group(group, courses, began, bar, seed)
+
+
+def _drive_group(
+    group: Sequence[Course], courses: Sequence[Course], began: float, bar: Progress, seed: int
+) -> None:
+    lead, stage = group[0], -1
+    shuffler = None
+    if isinstance(lead.stepped, Minibatches):
+        shuffler = Shuffler(lead.stepped.rows, lead.stepped.size, seed)
+    while True:
+        allowed = [course.allowance() for course in group]
+        if len(group) > 1:
+            allowed = [n * (course.ledger.stage == 0) for n, course in zip(allowed, group)]
+        if not any(allowed):
+            return
+        if stage < 0 or (len(group) == 1 and stage != lead.ledger.stage):
+            stage, (length, pace) = lead.ledger.stage, _sizes(lead, len(group))
+        counts, started = np.minimum(allowed, pace), time.monotonic()
+        chunks, interrupted = _advance(group, counts, length, shuffler)
+        now = time.monotonic()
+        seconds, elapsed, interrupted = devices.largest_across_processes(
+            lead.home, [now - started, now - began, interrupted]
+        )
+        kept = [
+            c.absorb(k.costs[: k.taken], k.xs[: k.taken], elapsed) for c, k in zip(group, chunks)
+        ]
+        if any(n < k.taken and c.ending == Status.STOPPED for n, k, c in zip(kept, chunks, group)):
+            chunks, _ = _advance(group, np.array(kept), length, shuffler)  # to land on that step
+        for course, chunk, steps, count in zip(group, chunks, kept, counts):
+            if count:
+                course.advance(chunk.state, steps)
+        if interrupted:
+            raise KeyboardInterrupt
+        if counts.max() == pace:
+            pace = int(np.clip(pace * min(CHUNK_SECONDS / (seconds + 1e-9), 16), 1, length))
+        bar.update(sum(c.steps for c in courses), min(c.last_cost for c in group))
+
+
+def _sizes(course: Course, runs: int) -> tuple[int, int]:
+    """The compiled length of a chunk, and how many of its steps to take at first."""
+    stepped, size = course.stepped, course.judged.layout.size
+    batch = stepped.size if isinstance(stepped, Minibatches) else 0
+    work = getattr(stepped, "objective", stepped).work * (
+        10 + size if course.method.adaptive else 1
+    )
+    if course.method.adaptive:
+        length = 32  # most such runs are over by then, and steps not taken are not quite free
+    else:
+        length = max(CHUNK_WORK // work, 256)
+    length = min(length, LONGEST, CHUNK_NUMBERS // (max(size, batch) * runs))
+    length = 2 ** int(np.log2(max(length, SHORTEST)))
+    return length, int(np.clip(8 * CHUNK_WORK // (work * runs), 1, length))
+
+
+def _advance(
+    group: Sequence[Course], counts: np.ndarray, length: int, shuffler: Shuffler | None
+) -> tuple[list[loop.Chunk], bool]:
+    """A chunk for each course, and whether Ctrl-C came while waiting for it."""
+    lead, count = group[0], np.int32(counts[0])
+    if len(group) == 1:
+        rows = shuffler and shuffler.indices(lead.steps, int(count), length)
+        arguments = lead.stepped, lead.method, lead.state, count, rows
+        chunk = run_compiled(loop.chunk, *arguments, home=lead.home, length=length)
+        interrupted = _wait(chunk)
+        record = (np.asarray(part) for part in chunk[1:])
+        return [loop.Chunk(chunk.state, *record)], interrupted
+
+    home = devices.batch_home(lead.home)
+    # A course that has gone on to another method waits, in the place of one that has not.
+    mover = group[int(counts.argmax())]
+    members = [course if course.ledger.stage == 0 else mover for course in group]
+    padding = -len(group) % devices.batch_parts(home)
+    runs = [(course.method, course.state) for course in members + [mover] * padding]
+    methods, states = jax.tree.map(lambda *leaves: np.stack(leaves), *runs)
+    arguments = lead.stepped, methods, states, np.pad(counts, (0, padding)).astype(np.int32)
+    chunks = run_compiled(loop.chunks, *arguments, home=home, length=length, over=home)
+    interrupted = _wait(chunks)
+    leaves, treedef = jax.tree.flatten(chunks)
+    return list(map(treedef.unflatten, zip(*map(np.asarray, leaves))))[: len(group)], interrupted
+
+
+def _wait(chunk: Any) -> bool:
+    """Ctrl-C cannot stop a chunk, so its steps are kept. A second Ctrl-C does not wait."""
+    try:
+        chunk.taken.block_until_ready()
+    except KeyboardInterrupt:
+        chunk.taken.block_until_ready()
+        return True
+    return False

@@ -1,0 +1,49 @@
+"""Keeps one value for each step, or for every second, fourth... step once that would be too many."""
+
+import numpy as np
+
+MAX_NUMBERS = 2**24  # 128 MiB of float64, for the costs and again for the parameters
+MIN_ROWS = 4
+
+
+class Record:
+    """Row i belongs to step `i * stride`."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, share: int = 1) -> None:
+        self.stride = 1
+        self._buffer = np.empty((0, *shape), dtype)
+        self._most = max(MAX_NUMBERS // share // int(np.prod(shape)), MIN_ROWS)
+        self._filled = 0
+
+    def _rows(self, steps: int) -> int:
+        return -(-steps // self.stride)
+
+    def reserve(self, steps: int) -> None:
+        """Make room for `steps` steps in all. Memory is touched only as it is filled."""
+        if self._rows(steps) > len(self._buffer) and len(self._buffer) < self._most:
+            self._move(self._buffer[: self._filled], self.stride, self._rows(steps))
+
+    def _move(self, rows: np.ndarray, stride: int, capacity: int) -> None:
+        buffer = np.empty((min(capacity, self._most), *rows.shape[1:]), rows.dtype)
+        buffer[: len(rows)] = rows
+        self._buffer, self._filled, self.stride = buffer, len(rows), stride
+
+    def add(self, first: int, values: np.ndarray) -> None:
+        """Record the steps from `first` on. Adding the same steps again does no harm."""
+        end = first + len(values)
+        while self._rows(end) > self._most:
+            self._move(self._buffer[: self._filled : 2], 2 * self.stride, self._most)
+        if self._rows(end) > len(self._buffer):
+            self.reserve(2 * end)
+        self._buffer[self._rows(first) : self._rows(end)] = values[
+            -first % self.stride :: self.stride
+        ]
+        self._filled = self._rows(end)
+
+    def close(self, steps: int) -> np.ndarray:
+        """The rows of the first `steps` steps. Later additions go to a new buffer."""
+        rows = self._buffer[: self._rows(steps)]
+        self._buffer = rows if 2 * len(rows) > len(self._buffer) else rows.copy()
+        self._buffer.flags.writeable = False
+        self._filled = len(rows)
+        return self._buffer

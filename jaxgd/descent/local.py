@@ -1,0 +1,120 @@
+"""The cost's second-order model at one point, from its Hessian or its normal equations."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxgd.problem.least_squares import LeastSquares, normal_equations
+from jaxgd.problem.objective import Objective, derivatives
+
+WELL_CONDITIONED = 1e8  # times eps: the least eigenvalue at which JᵀJ still gives eight digits
+
+
+@dataclass(frozen=True)
+class Local:
+    """`step` leads to the model's minimum, over the entries that no bound holds.
+
+    It leaves out the `doubtful` directions, along which the curvature is negative or lost in
+    rounding; only the cost itself can say what happens there. Each has unit `extent`.
+    """
+
+    cost: float
+    gradient: np.ndarray
+    held: np.ndarray
+    stiffness: np.ndarray
+    step: np.ndarray
+    doubtful: list[np.ndarray] = field(default_factory=list)
+    negative: int = 0  # how many of the doubtful, first in the list, curve down
+    hessian: np.ndarray | None = None
+    root: np.ndarray | None = None  # R with R Rᵀ the inverse curvature, on the other directions
+    rough: bool = False  # the step is only a lower bound on the way left
+
+
+def _unusable(cost: float, gradient: np.ndarray, held: np.ndarray) -> Local:
+    return Local(cost, gradient, held, np.zeros_like(gradient), np.zeros_like(gradient))
+
+
+def is_finite(local: Local) -> bool:
+    return bool(np.isfinite(local.cost) and np.isfinite(local.gradient).all())
+
+
+def _free_part(objective: Objective, x: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, ...]:
+    held = np.asarray(objective.held(x, gradient))
+    return np.where(held, 0, gradient).astype(float), held
+
+
+def _unit_basis(stiffness: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """A column for each free entry that has curvature, scaled to unit stiffness."""
+    live = np.flatnonzero(~held & (stiffness > 0))
+    basis = np.zeros((len(held), len(live)))
+    basis[live, np.arange(len(live))] = stiffness[live] ** -0.5
+    return basis
+
+
+def from_hessian(objective: Objective, x: np.ndarray) -> Local:
+    cost, gradient, hessian = objective.fetch(derivatives, x)
+    gradient, held = _free_part(objective, x, gradient)
+    if not (np.isfinite(cost) and np.isfinite(gradient).all()):
+        return _unusable(float(cost), gradient, held)
+    hessian = np.nan_to_num(hessian.astype(float), nan=0, posinf=0, neginf=0)
+    hessian = hessian / 2 + hessian.T / 2
+    stiffness = np.where(held, 0, np.abs(np.diag(hessian)))
+    # An entry that has no curvature of its own may still be coupled, as in x * y.
+    scales = np.where(stiffness > 0, stiffness, np.abs(hessian[:, ~held]).max(1, initial=0))
+    basis = _unit_basis(scales, held)
+    values, vectors = np.linalg.eigh(np.nan_to_num(basis.T @ hessian @ basis))
+    vectors = basis @ vectors
+    rounding = objective.eps ** (1 if objective.curvature_is_exact else 0.6)
+    lost = 16 * (len(values) ** 0.5 + 1) * rounding * np.abs(values).max(initial=0)
+    root = vectors[:, values > lost] / np.sqrt(values[values > lost])
+    down = vectors[:, values < -lost] / np.sqrt(-values[values < -lost])
+    step = -root @ (gradient @ root) - down @ (gradient @ down)
+    doubtful, negative = list(vectors.T[values <= lost]), down.shape[1]
+    return Local(float(cost), gradient, held, stiffness, step, doubtful, negative, hessian, root)
+
+
+def from_normal_equations(
+    objective: LeastSquares, x: np.ndarray, given_held: np.ndarray | None = None
+) -> Local:
+    """As accurate as a QR factorisation of the Jacobian, which is never held or gathered.
+
+    JᵀJ squares the condition number. But its eigenvectors give a basis in which the Jacobian is far
+    better conditioned, and a second pass over the rows in that basis recovers the lost digits.
+    """
+    size, eps = len(x), objective.eps
+    cost, gradient, gram = objective.fetch(normal_equations, x, None)
+    gradient, held = _free_part(objective, x, gradient)
+    held = held if given_held is None else given_held
+    if not (np.isfinite(cost) and np.isfinite(gradient).all() and np.isfinite(gram).all()):
+        return _unusable(float(cost), gradient + np.diag(gram) * 0, held)
+    stiffness = np.where(held, 0, np.diag(gram)).astype(float)
+    basis = _unit_basis(stiffness, held)
+    slopes, gram, rank = gradient @ basis, basis.T @ gram @ basis, basis.shape[1]
+    for passes in range(1, 4):
+        values, vectors = np.linalg.eigh(gram)
+        vectors /= np.sqrt(np.maximum(values, rank * eps))
+        basis, slopes = basis @ vectors, slopes @ vectors
+        if passes == 3 or values.min(initial=1) >= min(WELL_CONDITIONED * eps, 1e-2):
+            break
+        padded = np.vstack([basis.T, np.zeros((size - rank, size))]).astype(x.dtype)
+        _, slopes, gram = objective.fetch(normal_equations, x, padded)
+        slopes, gram = slopes[:rank].astype(float), gram[:rank, :rank].astype(float)
+
+    # The basis now makes the Jacobian orthonormal, so its own singular values are J's inverses.
+    scale = np.sqrt(stiffness)[:, None]
+    directions, lengths, rotation = np.linalg.svd(basis * scale, full_matrices=False)
+    known = lengths * 64 * (rank**0.5 + 1) * eps < 1
+    root, slopes = (basis @ rotation.T)[:, known], (rotation @ slopes)[known]
+    doubtful = list((directions / np.where(scale > 0, scale, 1)).T[~known])
+    step, negative = -root @ slopes, 0
+    is_curved = objective.traits.degree > 1 or objective.loss is not None
+    if passes == 1 and rank and is_curved and given_held is None:
+        # JᵀJ leaves out the curvature of the residuals, and so cannot show a saddle.
+        hessian = np.where(np.outer(~held, ~held), objective.fetch(derivatives, x)[2], 0)
+        if np.isfinite(hessian).all():
+            values, vectors = np.linalg.eigh(root.T @ hessian @ root)
+            step = -root @ vectors @ (slopes @ vectors / np.maximum(np.abs(values), 1e-3))
+            down = (root @ vectors).T[values < 0]
+            doubtful = [v / np.linalg.norm(v * scale[:, 0]) for v in down] + doubtful
+            negative = len(down)
+    return Local(float(cost), gradient, held, stiffness, step, doubtful, negative, root=root)

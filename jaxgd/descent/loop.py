@@ -1,0 +1,107 @@
+"""The compiled loop: one `lax.scan` over a chunk of steps.
+
+A chunk has a fixed length, and `count` says how many of its steps to take, so a new number of steps
+compiles nothing. Each step is the method's, on the gradient from `jax.value_and_grad`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.methods.contract import Method, State
+from jaxgd.problem.arrays import Array
+from jaxgd.problem.devices import Home, split_batch
+
+
+class Chunk(NamedTuple):
+    """The state after `taken` steps, and the cost and the parameters before each of them."""
+
+    state: State
+    taken: Array
+    costs: Array
+    xs: Array
+
+
+def init(objective: Any, method: Method, x: Array) -> State:
+    return jax.tree.map(jnp.asarray, method.init(objective, x))
+
+
+def chunk(
+    objective: Any, method: Method, state: State, count: Array, batches: Array, length: int
+) -> Chunk:
+    """Up to `count` steps. `batches`, if any, holds the rows of the data for each step."""
+
+    def step(state: State, rows: Array) -> tuple[State, Array]:
+        return method.step(objective if rows is None else objective.on(rows), state)
+
+    return _scan(step, method.adaptive, state, count, batches, length)
+
+
+def chunks(
+    objective: Any, methods: Method, states: State, counts: Array, length: int, over: Home
+) -> Chunk:
+    """The same for many runs at once. All but `objective` have a leading axis of runs."""
+
+    def part(objective: Any, runs: tuple[Method, State, Array]) -> Chunk:
+        methods, states, counts = runs
+
+        def step(states: State, _: None) -> tuple[State, Array]:
+            return jax.vmap(lambda method, state: method.step(objective, state))(methods, states)
+
+        end = _scan(step, methods.adaptive, states, counts, None, length)
+        return end._replace(costs=end.costs.T, xs=end.xs.swapaxes(0, 1))
+
+    return split_batch(part, over)(objective, (methods, states, counts))
+
+
+def _scan(
+    step: Callable[[State, Any], tuple[State, Array]],
+    may_finish: bool,
+    state: State,
+    count: Array,
+    batches: Array,
+    length: int,
+) -> Chunk:
+    def body(carry: tuple[State, Array], rows: Array) -> tuple[Any, tuple[Array, Array]]:
+        state, taken = carry
+        live = (taken < count) & ~state.done if may_finish else taken < count
+
+        def advance(state: State) -> tuple[State, Array]:
+            new, cost = step(state, rows)
+            if live.ndim:  # only some of the runs move
+                new = jax.tree.map(functools.partial(_where_live, live), new, state)
+            return new, cost.astype(float)
+
+        def wait(state: State) -> tuple[State, Array]:
+            return state, jnp.zeros(live.shape)
+
+        new, cost = (_once_if if may_finish else lax.cond)(live.any(), advance, wait, state)
+        return (new, taken + live), (cost, state.x)
+
+    (state, taken), (costs, xs) = lax.scan(body, (state, jnp.zeros_like(count)), batches, length)
+    return Chunk(state, taken, costs, xs)
+
+
+def _once_if(test: Array, yes: Callable[..., Any], no: Callable[..., Any], state: State) -> Any:
+    """`lax.cond` as a loop of at most one turn, which unlike it does not copy a large state."""
+    return lax.while_loop(lambda c: c[0], lambda c: (False, yes(c[1][0])), (test, no(state)))[1]
+
+
+def _where_live(live: Array, new: Array, old: Array) -> Array:
+    return jnp.where(live.reshape(live.shape + (1,) * (new.ndim - 1)), new, old)
+
+
+def until_done(objective: Any, method: Method, state: State, limit: Array) -> tuple[State, Array]:
+    """The same steps with no record, for use inside other compiled code. Also gives their count."""
+
+    def unfinished(carry: tuple[State, Array]) -> Array:
+        return ~carry[0].done & (carry[1] < limit)
+
+    def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
+        return method.step(objective, carry[0])[0], carry[1] + 1
+
+    return lax.while_loop(unfinished, advance, (state, jnp.int32(0)))

@@ -1,0 +1,1 @@
+"""Checks on gradients: against a formula, against differences, and for NaN."""

@@ -1,0 +1,196 @@
+"""`check_gradient`: autodiff, the user's formula and finite differences, side by side."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgd.errors import NotFiniteError
+from jaxgd.gradients.locate import locate_not_finite
+from jaxgd.gradients.numeric import Differences
+from jaxgd.gradients.slips import name_slip
+from jaxgd.problem.objective import Objective, value_and_grad
+from jaxgd.problem.problem import Problem, build_problem, refuse_tracers, require_gradient
+from jaxgd.problem.tracing import require_callable
+from jaxgd.results import GradientReport
+
+EACH = 32  # parameters that get a difference of their own; the rest share random directions
+RANDOM_DIRECTIONS = 4
+NEARBY = 3  # points, since at a minimum every formula that gives zero looks right
+NEARNESS = 0.02  # of each parameter's size
+
+
+def check_gradient(
+    cost: Callable[..., Any],
+    params: Any,
+    args: Any = (),
+    *,
+    gradient: Callable[..., Any] | None = None,
+) -> GradientReport:
+    """Compare autodiff with finite differences, and with `gradient(params, *args)` if given.
+
+    They are compared at `params` and at points nearby. The formula may use plain NumPy.
+
+    >>> report = check_gradient(lambda p: p**2, 3, gradient=lambda p: p)
+    >>> report.ok, report.cause, report.autodiff, report.analytic
+    (False, 'factor', 6.0, 3.0)
+    """
+    refuse_tracers("check_gradient", [params, args])
+    if gradient is not None:
+        require_callable(gradient, "gradient", "gradient(params, *args)")
+    problem = build_problem(cost, params, args)
+    require_gradient(problem)
+    with np.errstate(all="ignore"):
+        return _check(problem, gradient)
+
+
+def assert_gradient(
+    cost: Callable[..., Any],
+    params: Any,
+    args: Any = (),
+    *,
+    gradient: Callable[..., Any] | None = None,
+) -> None:
+    """`check_gradient` for a test suite: raises `AssertionError` with the report unless it is ok."""
+    __tracebackhide__ = True
+    report = check_gradient(cost, params, args, gradient=gradient)
+    if not report.ok:
+        raise AssertionError(repr(report))
+
+
+def _check(problem: Problem, formula: Callable[..., Any] | None) -> GradientReport:
+    objective, layout, x = problem.objective, problem.layout, problem.start
+    if not np.isfinite(objective.fetch(value_and_grad, x)[0]):
+        raise NotFiniteError(f"At these parameters, {locate_not_finite(problem, x)}")
+    scale = _nearby_scale(objective, x)
+    points, autodiff = _points(objective, x, scale)
+    tolerance = objective.eps**0.4
+    # What rounding can leave of a component that should be zero, from how large it gets nearby.
+    usual = np.nanmax(np.abs(autodiff), 0, initial=0)
+    noise = 1e3 * objective.eps * (usual / NEARNESS + np.median(usual * scale) / scale)
+    noise = np.minimum(noise, 1e-2 * np.maximum(usual, (usual * scale).max() / scale))
+
+    analytic, differs = None, np.zeros(autodiff.shape, bool)
+    if formula is not None:
+        data = problem.trace.arguments.build(problem.trace.arguments.arrays)
+        values = [formula(layout.result(point.copy()), *data) for point in points]
+        analytic = np.array([layout.vector(value, "The value of gradient") for value in values])
+        differs = ~(np.abs(analytic - autodiff) <= tolerance * np.abs(autodiff) + noise)
+        differs[1:] &= np.isfinite(analytic[1:])
+
+    chosen = np.argsort(~differs.any(0), kind="stable")[:EACH]
+    numeric, off_here, kinked = _against_differences(
+        objective, x, autodiff[0], chosen, scale, noise
+    )
+    _, off_nearby, _ = _against_differences(
+        objective, points[-1], autodiff[-1], chosen, scale, noise
+    )
+
+    def report(ok: bool, wrong: Any, cause: str | None, message: str) -> GradientReport:
+        by_hand = None if analytic is None else layout.result(analytic[0])
+        names = tuple(layout.name(i) for i in wrong)
+        gradients = layout.result(autodiff[0]), by_hand, layout.result(numeric)
+        return GradientReport(ok, layout.result(x), *gradients, names, cause, message)
+
+    if not np.isfinite(autodiff[0]).all():
+        bad = np.flatnonzero(~np.isfinite(autodiff[0]))
+        return report(False, bad, "not finite", f"Here {locate_not_finite(problem, x)}")
+    if off_nearby.size and (off_here.size or not objective.traits.kinked):
+        wrong = np.union1d(off_here, off_nearby)
+        wrong = wrong[wrong >= 0]
+        return report(
+            False,
+            wrong,
+            "custom rule",
+            (
+                f"Autodiff disagrees with finite differences for {layout.listed(wrong) or 'some parameters'}, "
+                "so the fault is in the cost: a wrong custom derivative rule, or a stop_gradient."
+            ),
+        )
+    at_kink = kinked.size > 0
+    wrong = np.flatnonzero(differs[at_kink:].any(0))
+    if wrong.size:
+        assert analytic is not None
+        lengths = {n for array in objective.function.data for n in np.shape(array)}
+        rows = slice(len(points) > 2, None)  # not the first, where the gradient may be all rounding
+        cause, slip = name_slip(
+            autodiff[rows], analytic[rows], points[rows], wrong, layout, lengths, 10 * tolerance
+        )
+        where = "" if differs[0].any() else " at points nearby, though not at this one"
+        return report(
+            False, wrong, cause, f"The formula is wrong for {layout.listed(wrong)}{where}. {slip}"
+        )
+    agree = f"Autodiff{', the formula' if formula else ''} and finite differences agree"
+    if at_kink:
+        names = layout.listed(kinked[kinked >= 0]) or "some parameters"
+        return report(
+            True,
+            (),
+            "kink",
+            f"The cost has a kink here in {names}, so no one slope is right. {agree} nearby.",
+        )
+    if off_here.size:
+        return report(
+            False,
+            off_here[off_here >= 0],
+            "custom rule",
+            (
+                "Autodiff disagrees with finite differences at this point, though not nearby. Look "
+                "for a jnp.where or a custom rule that treats this value specially."
+            ),
+        )
+    return report(True, (), None, f"{agree}, here and nearby.")
+
+
+def _nearby_scale(objective: Objective, x: np.ndarray) -> np.ndarray:
+    """A small move for each parameter: by its size, or at zero by what the cost can feel."""
+    directions = np.eye(x.size) if x.size <= EACH else np.ones((1, x.size))
+    felt = Differences(objective, x, directions).lengths_for(1e-3)
+    felt = np.minimum(felt, NEARNESS * max(np.abs(x).max(), 1))
+    return np.where(np.abs(x) > 1e-3 * felt, NEARNESS * np.abs(x), felt)
+
+
+def _points(
+    objective: Objective, x: np.ndarray, scale: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`x` and points nearby at which the cost is finite, and the gradient at each."""
+    random = np.random.default_rng(0)
+    points, gradients = [x], [objective.fetch(value_and_grad, x)[1]]
+    for attempt in range(10 * NEARBY):
+        signs = (
+            random.choice([-1, 1], x.size)
+            if attempt < NEARBY
+            else np.where(x < 0, 1, -1) * (-1) ** attempt
+        )
+        move = scale * signs * random.uniform(0.5, 1.5, x.size) / 4 ** (attempt // NEARBY)
+        cost, gradient = objective.fetch(value_and_grad, (x + move).astype(x.dtype))
+        if np.isfinite(cost) and np.isfinite(gradient).all():
+            points.append((x + move).astype(x.dtype))
+            gradients.append(gradient)
+        if len(points) > NEARBY:
+            break
+    return np.array(points), np.array(gradients)
+
+
+def _against_differences(
+    objective: Objective,
+    x: np.ndarray,
+    autodiff: np.ndarray,
+    chosen: np.ndarray,
+    scale: np.ndarray,
+    noise: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The numeric gradient, where it is at odds, and where it has a kink. -1 is "in the rest"."""
+    directions = np.zeros((len(chosen), x.size))
+    directions[np.arange(len(chosen)), chosen] = 1
+    if len(chosen) < x.size:
+        signs = np.random.default_rng(1).choice([-1, 1], (RANDOM_DIRECTIONS, x.size))
+        directions = np.vstack([directions, signs * 2.0 ** np.round(np.log2(scale))])
+    slopes = Differences(objective, x, directions).slopes()
+    expected = directions @ autodiff
+    allowed = objective.eps**0.3 * np.abs(expected) + 20 * slopes.error + np.abs(directions) @ noise
+    numeric = np.full(x.size, np.nan, x.dtype)
+    numeric[chosen] = slopes.value[: len(chosen)]
+    indices = np.append(chosen, np.full(len(directions) - len(chosen), -1))
+    at_odds = (np.abs(slopes.value - expected) > allowed) & ~slopes.kinked
+    return numeric, indices[at_odds], indices[slopes.kinked]

@@ -1,0 +1,1 @@
+"""Methods: each a pure `init` and `step`."""

@@ -1,0 +1,37 @@
+"""What the loop asks of a method."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxgd.problem.arrays import Array
+
+
+class State(NamedTuple):
+    """The parameters, whether the method has given up or arrived, and what it remembers."""
+
+    x: Array
+    done: Array = np.False_
+    memory: Any = ()
+
+
+class Method:
+    """A pytree whose leaves are its hyperparameters, so a new value needs no compile.
+
+    An `adaptive` method chooses its own step lengths, and sets `done` when it can go no
+    further. That is only its opinion: the verdict checks it.
+    """
+
+    name: str
+    adaptive: ClassVar[bool] = True
+    needs_compiled_init: ClassVar[bool] = True  # False if `init` is only NumPy
+
+    def init(self, objective: Any, x: Array) -> State:
+        raise NotImplementedError
+
+    def step(self, objective: Any, state: State) -> tuple[State, Array]:
+        """The next state, and the cost before the step."""
+        raise NotImplementedError
+
+    def learning_rate(self, state: State) -> float | None:
+        return None

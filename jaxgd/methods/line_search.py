@@ -1,0 +1,80 @@
+"""The line search that every adaptive method shares."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.problem.arrays import Array
+from jaxgd.problem.objective import Objective
+
+SUFFICIENT = 1e-4  # the usual share of the predicted decrease that a step must deliver
+CROSSING = 1e-5  # of the full step
+MAX_TRIALS = 60  # enough to find the scale of any float, and then bisect onto a kink
+
+
+class Point(NamedTuple):
+    x: Array
+    cost: Array
+    gradient: Array
+
+
+class _Bracket(NamedTuple):
+    best: Point
+    low: Array  # the longest acceptable step so far, which gave `best`
+    high: Array  # the shortest step known to be too long
+    length: Array  # the next to try
+    trials: Array
+    found: Array
+
+
+def line_search(
+    objective: Objective, here: Point, direction: Array, noise: Array, flatten: float
+) -> tuple[Point, Array]:
+    """A point along `direction`, within bounds, and the step's length; `here` and 0 on failure.
+
+    The point meets the weak Wolfe conditions: the cost has fallen, and the slope has flattened to
+    `flatten` times the first. These suit kinks, too. Within `noise` the cost cannot show a fall,
+    so there the slope alone decides. A trial that is not finite is simply too long.
+    """
+    first_slope = jnp.vdot(here.gradient, direction)
+
+    def trial(bracket: _Bracket) -> _Bracket:
+        best, low, high, length, trials, _ = bracket
+        unclipped = here.x + length * direction
+        x = objective.clip(unclipped)
+        cost, gradient = objective.value_and_grad(x)
+        slope = jnp.sum(jnp.where(x == unclipped, gradient * direction, 0))
+        fell = cost <= here.cost + SUFFICIENT * jnp.minimum(jnp.vdot(here.gradient, x - here.x), 0)
+        level = (cost <= here.cost + noise) & (slope <= -0.8 * first_slope)
+        if objective.traits.kinked:  # a tiny step over a kink, which is how a method learns of it
+            level |= (cost <= here.cost - CROSSING * first_slope) & (length <= CROSSING)
+        fell &= here.cost - cost > noise
+        good = (fell | level) & ((cost <= best.cost + noise) | (low == 0))
+        good &= jnp.isfinite(cost + slope)
+
+        low, high = jnp.where(good, length, low), jnp.where(good, high, length)
+        # Strides that double each time cross any scale in a few trials.
+        stride = 2.0 ** (trials + 1).astype(length.dtype)
+        parabola = -first_slope * length / (2 * (cost - here.cost - first_slope * length))
+        shrunk = length * jnp.clip(jnp.nan_to_num(parabola), 0.2 / stride, 0.5).astype(length.dtype)
+        between = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
+        return _Bracket(
+            jax.tree.map(lambda a, b: jnp.where(good, a, b), Point(x, cost, gradient), best),
+            low,
+            high,
+            jnp.where(jnp.isinf(high), length * stride, jnp.where(low > 0, between, shrunk)),
+            trials + 1,
+            (good & (slope >= flatten * first_slope)) | (high - low <= 1e-3 * low),
+        )
+
+    zero = jnp.zeros((), here.x.dtype)
+    start = _Bracket(here, zero, zero + jnp.inf, zero + 1, jnp.int32(0), ~jnp.isfinite(first_slope))
+    end = lax.while_loop(lambda b: ~b.found & (b.trials < MAX_TRIALS), trial, start)
+    return end.best, end.low
+
+
+def downhill(objective: Objective, x: Array, direction: Array) -> Array:
+    """`direction` without the entries that point out through a bound that `x` lies on."""
+    return jnp.where(objective.held(x, -direction), 0, direction)

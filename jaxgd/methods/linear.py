@@ -1,0 +1,51 @@
+"""Solves with a symmetric matrix that may not be positive definite."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.problem.arrays import Array
+
+UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
+
+
+def cholesky(matrix: Array) -> tuple[Callable[[Array], Array], Array]:
+    """A function that solves with `matrix`, and whether the matrix was positive definite."""
+    n = len(matrix)
+    if n > UNROLLED:
+        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return lambda b: jax.scipy.linalg.cho_solve((factor, True), b), jnp.isfinite(factor[-1, -1])
+
+    lower: list[list[Array]] = []  # L and D of L D Lᵀ
+    pivots: list[Array] = []
+    for i in range(n):
+        scaled: list[Array] = []
+        for j in range(i):
+            scaled.append(matrix[i, j] - sum(scaled[k] * lower[j][k] for k in range(j)))
+        lower.append([scaled[j] / pivots[j] for j in range(i)])
+        pivots.append(matrix[i, i] - sum(scaled[k] * lower[i][k] for k in range(i)))
+
+    def solve(b: Array) -> Array:
+        y: list[Array] = []
+        for i in range(n):
+            y.append(b[i] - sum(lower[i][k] * y[k] for k in range(i)))
+        for i in reversed(range(n)):
+            y[i] = y[i] / pivots[i] - sum(lower[k][i] * y[k] for k in range(i + 1, n))
+        return jnp.stack(y)
+
+    return solve, jnp.all(jnp.stack(pivots) > 0)
+
+
+def unit_diagonal(matrix: Array, stiffness: Array, held: Array) -> tuple[Array, Array]:
+    """`matrix` in units of unit `stiffness`, without the `held` entries, and those units."""
+    live = ~held & (stiffness > 0)
+    unit = jnp.where(live, lax.rsqrt(jnp.where(live, stiffness, 1)), 0)
+    scaled = jnp.where(live[:, None] & live, matrix * unit[:, None] * unit, 0)
+    return scaled + jnp.diag(~live).astype(scaled.dtype), unit
+
+
+def least_shift(size: int, eps: float) -> float:
+    """What rounding can take from an eigenvalue of a matrix with a unit diagonal."""
+    return 4 * size * eps

@@ -1,0 +1,69 @@
+"""Any optax optimiser or schedule as a method."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd.methods.contract import Method, State
+from jaxgd.problem.arrays import Array
+from jaxgd.problem.program import Traced, trace
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OptaxMethod(Method):
+    """The optimiser's `init` and `update`, traced as a cost is, so an equal one compiles nothing."""
+
+    traced_init: Traced
+    traced_step: Traced
+    rate: Array
+    name: str = jax.tree.static()
+
+    adaptive = False
+
+    def init(self, objective: Any, x: Array) -> State:
+        return State(x, memory=self.traced_init(*jax.tree.leaves((self.rate, x))))
+
+    def step(self, objective: Any, state: State) -> tuple[State, Array]:
+        inputs = jax.tree.leaves((self.rate, objective, state.x, state.memory))
+        cost, x, *memory = self.traced_step(*inputs)
+        return state._replace(x=x, memory=memory), cost
+
+    def learning_rate(self, state: State) -> float | None:
+        return None if self.rate is None else float(self.rate)
+
+
+def is_optimiser(value: Any) -> bool:
+    # optax is slow to import, and whoever holds one of its optimisers has imported it.
+    return "optax" in sys.modules and isinstance(value, sys.modules["optax"].GradientTransformation)
+
+
+def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array) -> OptaxMethod:
+    """The method for the optimiser `make(rate)`. It sees the parameters in their own structure."""
+    import optax
+
+    layout = objective.layout
+
+    def init(rate: Array, x: Array) -> Any:
+        return make(rate).init(layout.tree(x))
+
+    def step(rate: Array, objective: Any, x: Array, memory: Any) -> tuple[Array, Array, Any]:
+        def value_fn(params: Any) -> Array:
+            return objective.plain_value(objective.clip(layout.vector(params, "params")))
+
+        cost, flat_gradient = objective.value_and_grad(x)
+        params, gradient = layout.tree(x), layout.tree(flat_gradient)
+        updates, new = optax.with_extra_args_support(make(rate)).update(
+            gradient, memory, params, value=cost, grad=gradient, value_fn=value_fn
+        )
+        new = jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), new, memory)
+        return cost, objective.clip(x + layout.vector(updates, "The optimiser's update")), new
+
+    init_program, init_data, memory = trace(init, rate, x)
+    step_program, step_data, _ = trace(step, rate, objective, x, memory)
+    traced = Traced(tuple(init_data), init_program), Traced(tuple(step_data), step_program)
+    return OptaxMethod(*traced, rate, "optax")

@@ -1,0 +1,83 @@
+"""From the user's `method` argument to the methods that will run, in order."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.errors import InputError, InputTypeError
+from jaxgd.methods.bfgs import BFGS
+from jaxgd.methods.contract import Method
+from jaxgd.methods.found_rate import FoundRate
+from jaxgd.methods.lbfgs import LBFGS
+from jaxgd.methods.newton import Newton
+from jaxgd.methods.optax_method import from_optax, is_optimiser
+from jaxgd.problem.arrays import Array
+from jaxgd.problem.objective import Objective
+
+FEW = 128  # parameters; above this a Hessian costs more than the steps that it saves
+DENSE = 2000  # parameters for which a matrix is still a fair last resort: 32 MB
+MAX_DENSE = 20_000  # a 3.2 GB matrix
+STEP_LIMIT = 1_000_000  # for first-order methods; a line with a condition number of 1e4 needs half
+
+
+class Stage(NamedTuple):
+    """A method, and the most steps that it gets. The next stage runs only if it falls short."""
+
+    method: Method
+    limit: int
+
+
+def default_plan(objective: Objective) -> list[Stage]:
+    size, kinked = objective.layout.size, objective.traits.kinked
+    at_kinks = [Stage(BFGS(), 2000 + 100 * size)] if kinked else []
+    if size <= FEW:
+        # Newton's method crawls along a kink, so it gets only a short try when there may be one.
+        return [Stage(Newton(), 30), *at_kinks, Stage(Newton(), 500)] if kinked else plan(Newton())
+    if size <= DENSE:
+        return [Stage(LBFGS(), 1000 + 10 * size), *at_kinks, Stage(Newton(), 200)]
+    return plan(LBFGS())
+
+
+def plan(method: Method) -> list[Stage]:
+    first_order = not method.adaptive or isinstance(method, FoundRate)
+    return [Stage(method, STEP_LIMIT if first_order else 5000 if method == Newton() else 50_000)]
+
+
+def check_method(method: Any, size: int) -> None:
+    """Refuse what is neither None, a jaxgd method, an optax optimiser nor a schedule."""
+    if isinstance(method, Newton | BFGS) and size > MAX_DENSE:
+        raise InputError(
+            f"{method.name} keeps a matrix, which for {size:,} parameters would take "
+            f"{8 * size**2 / 1e9:,.1f} GB. Its limit is {MAX_DENSE:,}. Use jaxgd.lbfgs()."
+        )
+    if method is None or isinstance(method, Method) or is_optimiser(method) or _is_schedule(method):
+        return
+    call = f" Call it: {method.__name__}(...)." if hasattr(method, "__name__") else ""
+    raise InputTypeError(
+        "method must be jaxgd.gradient_descent(rate), jaxgd.newton(), jaxgd.bfgs(), jaxgd.lbfgs(), "
+        f"or an optax optimiser or schedule, not {method!r}.{call} Leave it out to let jaxgd choose."
+    )
+
+
+def _is_schedule(value: Any) -> bool:
+    try:
+        return callable(value) and np.asarray(value(0)).dtype.kind in "fi"
+    except (TypeError, ValueError):
+        return False
+
+
+def bind(method: Any, objective: Any, x: Array) -> Method:
+    """A checked `method`, other than None, as a `Method` on `objective`."""
+    if isinstance(method, Method):
+        return method
+    import optax
+
+    optimiser = method if is_optimiser(method) else optax.sgd(method)
+    return from_optax(lambda _: optimiser, None, objective, x)
+
+
+def stochastic_default() -> Any:
+    """Adam, with a rate that falls as 1/sqrt(step), so that the noise of the batches dies down."""
+    import optax
+
+    return optax.adam(lambda step: 0.01 / (1 + step / 100) ** 0.5)

@@ -1,0 +1,76 @@
+"""The step shared by methods that learn curvature from successive gradients."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxgd.methods.contract import Method, State
+from jaxgd.methods.line_search import Point, downhill, line_search
+from jaxgd.methods.tolerance import cost_noise, shortfall
+from jaxgd.problem.arrays import Array
+from jaxgd.problem.objective import Objective
+
+FLATTEN = 0.9  # the usual choice: most first trials pass
+
+
+class Memory(NamedTuple):
+    start: Array
+    cost: Array
+    gradient: Array
+    idle: Array
+    learnt: Array  # how many pairs of step and change of gradient the model has seen
+    model: Any
+
+
+class SecantMethod(Method):
+    """A subclass keeps a `model` of the inverse Hessian."""
+
+    patience: ClassVar[int]  # steps in a row with no fall that the cost can show
+    margin: ClassVar[float]  # a model may understate the distance left, so aim well inside it
+
+    def first_model(self, x: Array, rate: Array) -> Any:
+        raise NotImplementedError
+
+    def times(self, model: Any, learnt: Array, gradient: Array) -> Array:
+        raise NotImplementedError
+
+    def diagonal(self, model: Any) -> Array:
+        raise NotImplementedError
+
+    def update(self, model: Any, learnt: Array, moved: Array, change: Array, valid: Array) -> Any:
+        """Learn from a step and its change of gradient. Where not `valid`, change nothing."""
+        raise NotImplementedError
+
+    def init(self, objective: Objective, x: Array) -> State:
+        cost, gradient = objective.value_and_grad(x)
+        # A first step that would take the cost to zero, but not beyond the size of x.
+        norm = jnp.linalg.norm(jnp.where(objective.held(x, gradient), 0, gradient))
+        reach = jnp.minimum(jnp.abs(cost) / norm, jnp.maximum(jnp.linalg.norm(x), 1))
+        rate = jnp.where(norm > 0, jnp.where(reach > 0, reach, 1) / norm, 1).astype(x.dtype)
+        zero = jnp.int32(0)
+        return State(x, memory=Memory(x, cost, gradient, zero, zero, self.first_model(x, rate)))
+
+    def step(self, objective: Objective, state: State) -> tuple[State, Array]:
+        x, (start, cost, gradient, idle, learnt, model) = state.x, state.memory
+        held = objective.held(x, gradient)
+        free_gradient = jnp.where(held, 0, gradient)
+        direction = jnp.where(held, 0, -self.times(model, learnt, free_gradient))
+        direction = downhill(objective, x, direction)
+
+        # Along a kink the model's curvature grows without end, and says nothing about rounding.
+        stiffness = jnp.broadcast_to(1 / self.diagonal(model), x.shape)
+        stiffness *= not objective.traits.kinked
+        noise = cost_noise(x, cost, stiffness, objective.eps)
+        here = Point(x, cost, free_gradient)
+        new, length = line_search(objective, here, direction, noise, FLATTEN)
+
+        moved, change = new.x - x, jnp.where(held, 0, new.gradient - gradient)
+        valid = (jnp.vdot(moved, change) > 0) & jnp.isfinite(jnp.vdot(change, change))
+        model = self.update(model, learnt, moved, change, valid)
+        left = shortfall(x, direction, cost, stiffness, start, objective.eps)
+        margin = self.margin**2 if objective.traits.kinked else self.margin
+        idle = jnp.where(new.cost < cost - noise, 0, idle + 1)
+        done = (jnp.all(left <= margin) & (learnt > 0)) | ~jnp.any(moved) | (idle >= self.patience)
+        gradient = jnp.where(length > 0, new.gradient, gradient)
+        memory = Memory(start, new.cost, gradient, idle, learnt + valid, model)
+        return State(new.x, done, memory), cost

@@ -1,0 +1,65 @@
+"""What "close enough" means. Methods and the verdict share it, in NumPy or under a trace.
+
+`stiffness` is the size of the Hessian's diagonal. It makes every measure here independent of the
+units of the cost and of each parameter.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.problem.arrays import Array
+
+SLACK = 16  # rounding errors of a real cost, in units of one ideal rounding
+
+
+def digits(eps: float) -> float:
+    """The relative error that counts as converged: six digits, or four in float32."""
+    return 1e-6 if eps < 1e-10 else 1e-4
+
+
+def _xp(*arrays: Array) -> Any:
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def extent(x: Array, stiffness: Array) -> Array:
+    """The length of `x`, in units in which moving by 1 changes the cost by about 1."""
+    xp = _xp(x, stiffness)
+    return xp.sqrt(xp.sum(stiffness * x * x))
+
+
+def cost_noise(x: Array, cost: Array, stiffness: Array, eps: float) -> Array:
+    """How far rounding may move the cost: its own last digits, and those of its residuals."""
+    residual = SLACK * eps * extent(x, stiffness)
+    underflow = float(np.finfo(x.dtype).tiny) / eps
+    return SLACK * eps * abs(cost) + residual * (abs(2 * cost) ** 0.5 + residual) + underflow
+
+
+def unnoticed(x: Array, cost: Array, stiffness: Array, eps: float) -> Array:
+    """For each parameter, the change that the cost could not notice. 0 where it has no curvature."""
+    return (abs(2 * eps * cost) ** 0.5 + eps**0.8 * extent(x, stiffness)) * _per_unit(stiffness)
+
+
+def _per_unit(stiffness: Array) -> Array:
+    xp = _xp(stiffness)
+    return xp.where(stiffness > 0, 1 / xp.sqrt(xp.where(stiffness > 0, stiffness, 1)), 0)
+
+
+def shortfall(
+    x: Array, step: Array, cost: Array, stiffness: Array, start: Array, eps: float
+) -> Array:
+    """Each entry of the step to the minimum, as a multiple of what counts as converged."""
+    xp = _xp(x, step, stiffness)
+    size, unit = abs(x), _per_unit(stiffness)
+    # The floor fades as a parameter leaves zero, or a large constant in the cost would excuse all.
+    floor = unnoticed(x, cost, stiffness, eps)
+    floor = floor * (floor / xp.where(floor > 0, size + floor, 1))
+    rounding = 4 * eps * extent(x, stiffness) * unit
+    allowed = xp.maximum(digits(eps) * size, xp.maximum(floor, rounding))
+    # Where the cost and all parameters go to zero together, only the way travelled gives a scale.
+    travelled = extent(x - start, stiffness) * unit
+    vanishes = abs(x + step) <= SLACK * eps * travelled
+    allowed = xp.where(vanishes, xp.maximum(allowed, eps**0.5 * travelled), allowed)
+    return xp.where(step == 0, 0, abs(step) / xp.maximum(allowed, xp.finfo(x.dtype).tiny))
