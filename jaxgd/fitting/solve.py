@@ -1,0 +1,117 @@
+"""Finds the minimum of a least-squares problem: directly, or on the loop that `minimize` uses."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxgd.descent.course import Course, new_ledger
+from jaxgd.descent.diagnosis import CENTRE
+from jaxgd.descent.driver import drive
+from jaxgd.descent.outcome import judge
+from jaxgd.descent.verdict import Finding, Kind
+from jaxgd.errors import NotFiniteError
+from jaxgd.fitting.linear import solve_linear
+from jaxgd.gradients.locate import locate_not_finite
+from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
+from jaxgd.methods.plan import Stage
+from jaxgd.problem.least_squares import LOSSES, LeastSquares, residuals
+from jaxgd.problem.problem import Problem
+from jaxgd.results import Status
+
+STEP_LIMIT = 5000  # a long curved valley can take a few thousand
+CAUTIOUS_DAMPING = 1e2
+MAD_TO_SIGMA = 1.4826  # for normal noise
+SCALE_ROUNDS, SCALE_SETTLED = 30, 1e-4
+
+
+@dataclass(frozen=True)
+class Solution:
+    objective: Any
+    finding: Finding
+    status: Status
+    message: str
+    steps: int
+    method: str
+
+
+def is_linear(objective: Any) -> bool:
+    """Whether one solve gives the answer. Fixed parameters do no harm, but other bounds do."""
+    box = objective.bounds
+    is_open = box is None or np.all(
+        (box.low == box.high) | (np.isinf(box.low) & np.isinf(box.high))
+    )
+    return objective.traits.degree <= 1 and objective.loss is None and bool(is_open)
+
+
+def solve(problem: Problem, progress: bool | None) -> Solution:
+    objective, start = problem.objective, problem.start
+    assert isinstance(objective, LeastSquares)
+    if is_linear(objective):
+        finding, steps = solve_linear(objective, start)
+        if finding.kind == Kind.NOT_FINITE:
+            raise NotFiniteError(f"At the start, {locate_not_finite(problem, start)}")
+        if finding.kind == Kind.SHORT:
+            message = f"The parameters cannot be had to full accuracy. {CENTRE}"
+            return Solution(objective, finding, Status.STALLED, message, steps, "direct")
+        message = "Solved directly, since the model is linear in its parameters."
+        return Solution(objective, finding, Status.CONVERGED, message, steps, "direct")
+
+    first = _descend(problem, start, LevenbergMarquardt(), progress)
+    if first.status == Status.CONVERGED:
+        return first
+    # Bold first steps can strand a parameter, and a zero can hide the effect of another.
+    retries = [(start, LevenbergMarquardt(CAUTIOUS_DAMPING))]
+    if not start.all():
+        moved = objective.clip(np.where(start == 0, 0.1, start).astype(start.dtype))
+        retries.append((moved, LevenbergMarquardt()))
+    for x, method in retries:
+        again = _descend(problem, x, method, progress)
+        # A poorer minimum is no answer to a cost that was still falling.
+        is_no_worse = not again.finding.local.cost > first.finding.local.cost * (1 + 1e-6)
+        if again.status == Status.CONVERGED and is_no_worse:
+            return replace(again, steps=first.steps + again.steps)
+    if first.status == Status.NOT_FINITE and first.steps == 0:
+        raise NotFiniteError(first.message)
+    return first
+
+
+def _descend(
+    problem: Problem, x: np.ndarray, method: LevenbergMarquardt, progress: bool | None
+) -> Solution:
+    objective = problem.objective
+    course = Course(objective, objective, [Stage(method, STEP_LIMIT)], new_ledger(x), None)
+    course.begin(x)
+    drive([course], progress)
+    status, finding, message = judge(problem, course)
+    return Solution(objective, finding, status, message, course.steps, method.name)
+
+
+def solve_robustly(
+    problem: Problem, loss: str, loss_scale: float | None, progress: bool | None
+) -> Solution:
+    """Without a `loss_scale`, alternate between the fit and the spread of its residuals."""
+    objective: Any = problem.objective
+
+    def at_scale(scale: float, x: np.ndarray) -> Solution:
+        robust = replace(objective, loss=loss, scale=x.dtype.type(scale))
+        return solve(replace(problem, objective=robust, start=x), progress)
+
+    def spread(x: np.ndarray) -> float:
+        sizes = np.abs(objective.fetch(residuals, x))
+        # If most points fit exactly, the rest would have infinite z. Keep a sliver of scale.
+        typical = max(
+            np.median(sizes), objective.eps**0.5 * sizes.max(), np.finfo(x.dtype).tiny ** 0.25
+        )
+        return float(LOSSES[loss].tuning * MAD_TO_SIGMA * typical) if np.isfinite(typical) else 1.0
+
+    if loss_scale is not None:
+        return at_scale(loss_scale, problem.start)
+    x, scale, steps = problem.start, spread(problem.start), 0
+    for _ in range(SCALE_ROUNDS):
+        solution = at_scale(scale, x)
+        x, steps, previous = solution.finding.x, steps + solution.steps, scale
+        scale = spread(x)
+        if abs(scale / previous - 1) < SCALE_SETTLED:
+            break
+    return replace(solution, steps=steps)

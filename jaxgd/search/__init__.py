@@ -1,0 +1,1 @@
+"""Many points or runs at once: grids, sweeps and multistart."""

@@ -1,0 +1,139 @@
+"""`grid_search`: the cost at every point of a grid, vmapped a block of cells at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd.descent.progress import Progress
+from jaxgd.errors import InputError, NotFiniteError
+from jaxgd.gradients.locate import locate_not_finite
+from jaxgd.problem import devices
+from jaxgd.problem.arrays import Array, first_not_finite, is_number_list, to_floats
+from jaxgd.problem.cache import run_compiled
+from jaxgd.problem.problem import build_problem, refuse_tracers
+from jaxgd.problem.quadratic import reduced
+from jaxgd.results import Surface, trees
+
+MAX_CELLS = 500_000_000  # 4 GB of costs
+CALL_CELLS = 2**18  # to one compiled call, whose output then stays in the cache
+CALL_WORK = 2**28  # numbers computed in one call: about a tenth of a second, for Ctrl-C
+CPU_BATCH, GPU_BATCH = 2**16, 2**24  # numbers in the largest array of one vmapped batch
+
+
+def grid_search(
+    cost: Callable[..., Any],
+    grid: Any,
+    args: Any = (),
+    *,
+    progress: bool | None = None,
+    device: Any = None,
+) -> Surface:
+    """Evaluate `cost(params, *args)` at every combination of the axes' values.
+
+    `grid` is a dict of axes by parameter name, or a list of axes for a vector. An axis is a range,
+    list or array; a single number fixes its parameter. Cells whose cost is NaN never win.
+
+    >>> surface = grid_search(lambda p: (p["a"] - 2) ** 2 + p["b"], {"a": range(5), "b": [1, 2]})
+    >>> surface.params, surface.costs.shape, surface.edges
+    ({'a': 2.0, 'b': 1.0}, (5, 2), ('b',))
+    """
+    refuse_tracers("grid_search", [args])
+    names, parts, treedef = trees.flatten(grid, is_number_list)
+    _refuse_huge([len(part) for part in parts if isinstance(part, range)])
+    axes = list(map(_read_axis, parts, names))
+    shape = tuple(len(axis) for axis in axes if axis.ndim)
+    _refuse_huge(shape)
+    middle = treedef.unflatten([axis.flat[axis.size // 2] for axis in axes])
+    problem = build_problem(cost, middle, args, device=device)
+    objective, layout = problem.objective, problem.layout
+
+    cheaper = reduced(objective, problem.start, math.prod(shape), anywhere=True)
+    flat_axes = [axis.ravel().astype(layout.dtype) for axis in axes]
+    costs = _evaluate(cheaper or objective, flat_axes, progress)
+    best = int(costs.argmin())
+    if np.isnan(costs[best]):
+        best = int(np.argmax(costs == np.fmin.reduce(costs)))
+    position = np.unravel_index(best, [len(axis) for axis in flat_axes])
+    x = np.array([axis[i] for axis, i in zip(flat_axes, position)])
+    if not costs[best] < np.inf:
+        account = locate_not_finite(problem, problem.start)
+        raise NotFiniteError(f"No cell of the grid has a finite cost. In the middle, {account}")
+
+    searched = {layout.name(i): axis for i, axis in enumerate(axes) if axis.ndim}
+    index = tuple(int(i) for i, axis in zip(position, axes) if axis.ndim)
+    edges = tuple(
+        name
+        for (name, axis), i in zip(searched.items(), index)
+        if (axis[i] == axis.min()) != (axis[i] == axis.max())
+    )
+    return Surface(
+        params=layout.result(x),
+        cost=float(costs[best]),
+        costs=costs.reshape(shape),
+        axes=searched,
+        index=index,
+        on_edge=bool(edges),
+        edges=edges,
+        path=(cheaper or objective).path,
+        device=devices.describe(devices.batch_home(objective.home)),
+    )
+
+
+def _read_axis(values: Any, name: str) -> np.ndarray:
+    axis = np.array(to_floats(values, f"The axis {name}"))
+    axis = axis.ravel() if axis.ndim == 2 and axis.shape[1] == 1 else axis
+    if axis.ndim > 1 or not axis.size or first_not_finite(axis) is not None:
+        raise InputError(
+            f"The axis {name} must be a flat sequence of finite numbers, and not empty. "
+            f"It has shape {axis.shape}."
+        )
+    return axis
+
+
+def _refuse_huge(shape: Any) -> None:
+    if (cells := math.prod(shape)) > MAX_CELLS:
+        raise InputError(
+            f"A grid of {' x '.join(f'{n:,}' for n in shape)} has {cells:,} cells, whose costs "
+            f"would take {8 * cells / 1e9:,.0f} GB. The limit is {MAX_CELLS:,} cells. Use coarser "
+            "axes and start minimize from the best point, or use multistart."
+        )
+
+
+def _evaluate(objective: Any, axes: list[np.ndarray], progress: bool | None) -> np.ndarray:
+    total, home = math.prod(map(len, axes)), devices.batch_home(objective.home)
+    parts = devices.batch_parts(home)
+    most = min(-(-total // parts), CALL_CELLS, CALL_WORK // objective.work + 1)
+    numbers = CPU_BATCH if devices.on_cpu(home) else GPU_BATCH
+    batch = min(most, max(numbers // objective.width, 1))
+    firsts = np.arange(parts * -(-most // batch)) * batch
+    costs, cells = np.empty(total), len(firsts) * batch
+    with Progress(total, "cell", progress) as bar:
+        for first in range(0, total, cells):
+            block = run_compiled(
+                _costs, objective, axes, first + firsts, home=home, batch=batch, over=home
+            )
+            costs[first : first + cells] = np.asarray(block).ravel()[: total - first]
+            bar.update(min(first + cells, total))
+    return costs
+
+
+def _costs(objective: Any, axes: list[Array], firsts: Array, batch: int, over: Any) -> Array:
+    """The costs of `batch` consecutive cells from each of `firsts`."""
+
+    def of_batches(shared: tuple[Any, list[Array]], firsts: Array) -> Array:
+        objective, axes = shared
+
+        def of_batch(first: Array) -> Array:
+            cells = (first + jnp.arange(batch)).astype(jnp.uint32)
+            indices = jnp.unravel_index(cells, tuple(map(len, axes)))
+            points = jnp.stack([axis[index] for axis, index in zip(axes, indices)])
+            return jax.vmap(objective.value, in_axes=1)(points)
+
+        return lax.map(of_batch, firsts)
+
+    return devices.split_batch(of_batches, over)((objective, axes), firsts)

@@ -1,0 +1,111 @@
+"""`multistart`: runs from many starts, vmapped, and the distinct minima that they find."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgd.descent.course import Course, new_ledger
+from jaxgd.descent.minimize import checked, read_steps
+from jaxgd.descent.request import Request, judged, run_all
+from jaxgd.errors import InputError, InputTypeError
+from jaxgd.methods.tolerance import digits
+from jaxgd.problem.arrays import first_not_finite, is_table, whole_number
+from jaxgd.problem.problem import Problem, refuse_tracers
+from jaxgd.results import Multistart, Run, Status
+from jaxgd.results.run import rank
+from jaxgd.results.table import Result
+from jaxgd.search.sweep import FULL_HISTORIES
+
+SAME = 100  # tolerances apart; two runs that reach one minimum differ by about two
+
+
+def multistart(
+    cost: Callable[..., Any],
+    starts: Any,
+    args: Any = (),
+    *,
+    samples: int | None = None,
+    seed: int = 0,
+    method: Any = None,
+    steps: int | None = None,
+    bounds: Any = None,
+    progress: bool | None = None,
+    device: Any = None,
+) -> Multistart:
+    """Run `minimize` from each of `starts`, and return the best run, with all of them attached.
+
+    The outer list is always the starts. `samples` adds that many more, spread over the `bounds` as
+    a Latin hypercube; a parameter with an open bound keeps its value from the first start.
+
+    >>> best = multistart(lambda p: (p**2 - 1) ** 2 + p / 4, [-2, 2, 3])
+    >>> [round(run.params, 3) for run in best.minima]
+    [-1.03, 0.967]
+    """
+    refuse_tracers("multistart", [starts, args])
+    if is_table(starts):
+        starts = [dict(zip(starts.columns, row)) for row in starts.to_numpy().tolist()]
+    if isinstance(starts, dict | Result) or not hasattr(starts, "__len__") or not len(starts):
+        raise InputTypeError("starts must be a list of starts. For a single one, write [start].")
+    starts = [start.params if isinstance(start, Result) else start for start in starts]  # type: ignore[attr-defined]
+    request, steps = Request(cost, args, method, bounds, device=device), read_steps(steps)
+    problem = request.problem(starts[0])
+    xs = [_read(problem, start, f"starts[{i}]") for i, start in enumerate(starts)]
+    if samples is not None:
+        xs += list(
+            _sample(problem, whole_number(samples, "samples"), whole_number(seed, "seed", 0))
+        )
+
+    stepped = request.stepped(problem, problem.start, (steps or math.inf) * len(xs))
+    plan, share = request.plan(problem, stepped), -(-len(xs) // FULL_HISTORIES)
+    courses = [Course(judged(problem), stepped, plan, new_ledger(x, share), steps) for x in xs]
+    result = run_all(
+        problem, [request] * len(xs), courses, progress, lambda runs: _best(problem, runs)
+    )
+    checked(result)
+    return result
+
+
+def _read(problem: Problem, start: Any, name: str) -> np.ndarray:
+    x, bounds = problem.layout.vector(start, name), problem.objective.bounds
+    if first_not_finite(x) is not None:
+        raise InputError(f"{name} is not finite.")
+    return x if bounds is None else bounds.admit(x, problem.layout, name)
+
+
+def _sample(problem: Problem, count: int, seed: int) -> np.ndarray:
+    from scipy.stats import qmc  # slow to import
+
+    bounds, x = problem.objective.bounds, problem.start
+    if bounds is None or not (closed := np.isfinite(bounds.high - bounds.low)).any():
+        raise InputError("samples needs bounds with both ends, to draw the starts between them.")
+    shares = qmc.LatinHypercube(int(closed.sum()), seed=seed).random(count)
+    xs = np.tile(x, (count, 1))
+    xs[:, closed] = bounds.low[closed] + shares * (bounds.high - bounds.low)[closed]
+    return bounds.clip(xs)
+
+
+def _best(problem: Problem, runs: list[Run]) -> Multistart:
+    """The lowest run. A converged one wins over another that is lower only by rounding."""
+    ranked = sorted(runs, key=rank)
+    minima = _distinct(problem, [run for run in ranked if run.converged])
+    best = next((run for run in ranked if run.status != Status.NOT_FINITE), ranked[0])
+    if minima and minima[0].cost - best.cost <= digits(problem.objective.eps) * abs(best.cost):
+        best = minima[0]
+    return Multistart(**vars(best), minima=tuple(minima), runs=tuple(runs))
+
+
+def _distinct(problem: Problem, runs: list[Run]) -> list[Run]:
+    if not runs:
+        return []
+    xs = np.array([problem.layout.vector(run.params, "params") for run in runs])
+    origins = np.array([run.checkpoint.ledger.start for run in runs])
+    share = SAME * digits(problem.objective.eps)
+    # Near zero a relative test fails, and the distance that runs travelled gives the scale.
+    floor = share**2 * np.maximum(np.abs(xs - origins).max(0), np.abs(xs).max(0))
+    kept: list[int] = []
+    for i, x in enumerate(xs):
+        if not (np.abs(xs[kept] - x) <= share * np.abs(x) + floor).all(1).any():
+            kept.append(i)
+    return [runs[i] for i in kept]

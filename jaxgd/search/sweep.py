@@ -1,0 +1,83 @@
+"""`sweep`: one run for each learning rate, vmapped."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.descent.course import Course, new_ledger
+from jaxgd.descent.minimize import checked, read_steps
+from jaxgd.descent.request import Request, judged, run_all, warn
+from jaxgd.descent.stopping import Rule, read_rules
+from jaxgd.errors import InputError, InputTypeError
+from jaxgd.methods import plan as plans
+from jaxgd.methods.gradient_descent import GradientDescent, gradient_descent
+from jaxgd.methods.optax_method import from_optax, is_optimiser
+from jaxgd.problem.arrays import positive_number, to_floats
+from jaxgd.problem.problem import refuse_tracers
+from jaxgd.results import Status, Sweep
+
+FULL_HISTORIES = 16  # more runs than this share that many runs' memory for history
+
+
+def sweep(
+    cost: Callable[..., Any],
+    start: Any,
+    args: Any = (),
+    *,
+    learning_rates: Any,
+    method: Callable[[Any], Any] = gradient_descent,
+    steps: int | None = None,
+    bounds: Any = None,
+    stop: Rule | list[Rule] | None = None,
+    progress: bool | None = None,
+    device: Any = None,
+) -> Sweep:
+    """The run that `minimize` would give for each of `learning_rates`, all computed at once.
+
+    `method` makes an optimiser from a rate: `gradient_descent`, `optax.adam` and the like. Rates
+    that diverge are part of the answer, so a sweep warns only if every run went wrong.
+
+    >>> runs = sweep(lambda p: p**2, 1, learning_rates=[0.25, 0.5, 2], steps=100)
+    >>> [run.status for run in runs]
+    ['completed', 'completed', 'diverged']
+    """
+    refuse_tracers("sweep", [start, args])
+    listed = np.ravel(to_floats(learning_rates, "learning_rates")).tolist()
+    rates = [positive_number(rate, "Each of learning_rates") for rate in listed]
+    if not rates:
+        raise InputError("learning_rates is empty.")
+    methods = [method(rate) for rate in rates] if callable(method) else [None]
+    if not (isinstance(methods[0], GradientDescent) or is_optimiser(methods[0])):
+        raise InputTypeError(
+            "method must make an optimiser from a rate: jaxgd.gradient_descent or optax.adam, say, "
+            "without parentheses."
+        )
+    requests = [Request(cost, args, one, bounds, device=device) for one in methods]
+    steps, rules = read_steps(steps), read_rules(stop)
+    problem = requests[0].problem(start)
+    stepped = requests[0].stepped(problem, problem.start, (steps or math.inf) * len(rates))
+    if is_optimiser(methods[0]):
+        try:
+            traced = from_optax(method, problem.layout.dtype.type(1), stepped, problem.start)
+        except jax.errors.ConcretizationTypeError as error:
+            raise InputTypeError("method must not branch on the rate, which is traced.") from error
+        methods = [replace(traced, rate=problem.layout.dtype.type(rate)) for rate in rates]
+    share = -(-len(rates) // FULL_HISTORIES)
+    courses = [
+        Course(
+            judged(problem), stepped, plans.plan(m), new_ledger(problem.start, share), steps, rules
+        )
+        for m in methods
+    ]
+    result = run_all(
+        problem, requests, courses, progress, lambda runs: Sweep(tuple(rates), tuple(runs))
+    )
+    if result[0].status == Status.NOT_FINITE and result[0].steps == 0:
+        checked(result[0])
+    if all(run.status.went_wrong for run in result):
+        warn(f"Every run went wrong. At the smallest rate: {result[np.argmin(rates)].message}")
+    return result
