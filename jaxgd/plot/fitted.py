@@ -110,9 +110,13 @@ def _panels(ax: Any, residuals: bool) -> tuple[Axes, Axes | None]:
         return canvas.axes_for(ax), None
     if not isinstance(ax, Axes):
         return canvas.pair_of_axes(ax, "one for the fit and one for its residuals")
-    divider = make_axes_locatable(canvas.axes_for(ax))
+    place = canvas.axes_for(ax).get_subplotspec()
     ax.tick_params(labelbottom=False)
-    return ax, divider.append_axes("bottom", f"{STRIP:.0%}", pad=0.1, sharex=ax)
+    if place is None:  # placed by hand, so there is no grid to divide
+        return ax, make_axes_locatable(ax).append_axes("bottom", f"{STRIP:.0%}", 0.1, sharex=ax)
+    rows = place.subgridspec(2, 1, height_ratios=[1, STRIP], hspace=0.05)
+    ax.set_subplotspec(rows[0])
+    return ax, ax.figure.add_subplot(rows[1], sharex=ax)
 
 
 def _residuals(ax: Axes, along: np.ndarray, shown: prediction.Prediction) -> None:

@@ -17,7 +17,7 @@ from jaxgd.results import Run, Surface
 KINDS = ("contour", "3d")
 MAX_FACETS = 80  # along a side; matplotlib sorts and paints each facet by itself
 MAX_DOTS = 60  # steps of a path that can be told apart
-HALO = [patheffects.withStroke(linewidth=3, foreground="white")]  # shows on any shade
+HALO = [patheffects.withStroke(linewidth=3.4, foreground="white")]  # shows on any shade
 STAR: dict[str, Any] = {"marker": "*", "ms": 16, "mfc": "white", "mec": "black", "ls": "none"}
 
 
@@ -81,8 +81,8 @@ def _path(run: Run, names: list[str]) -> np.ndarray:
 
 
 def _draw_path(ax: Axes, path: np.ndarray, run: Run, style: dict[str, Any]) -> None:
-    dots: dict[str, Any] = {"marker": "."} if path.shape[1] <= MAX_DOTS else {}
-    ax.plot(*path, **style, **dots, path_effects=HALO, zorder=3)
+    style = {"linewidth": 2, "marker": "." if path.shape[1] <= MAX_DOTS else "", **style}
+    ax.plot(*path, **style, path_effects=HALO, zorder=3)
     ax.plot(*path[:, :1], "o", mfc="white", mec=style["color"], mew=1.5, zorder=5)
     if run.status not in tracks.BLOWN_UP:
         ax.plot(*path[:, -1:], "s", ms=5, color=style["color"], mec="white", zorder=5)

@@ -74,7 +74,7 @@ def animate(
     left.set(xlabel=canvas.plain(name), ylabel="y", xlim=left.get_xlim(), ylim=left.get_ylim())
     landscape.surface(surface, ax=right, axes=axes)
     (line,) = left.plot([], [], color=canvas.RED, linewidth=2)
-    (trail,) = right.plot([], [], color=canvas.RED, path_effects=landscape.HALO)
+    (trail,) = right.plot([], [], color=canvas.RED, linewidth=2, path_effects=landscape.HALO)
     (head,) = right.plot([], [], "o", color=canvas.RED, markeredgecolor="white", zorder=5)
     kept = thinning.outline(*series)
 

@@ -42,7 +42,7 @@ class Prediction(NamedTuple):
         """
         some = np.linspace(0, len(along) - 1, min(len(along), CURVE_POINTS), dtype=int)
         between = np.linspace(np.nanmin(along), np.nanmax(along), CURVE_POINTS)
-        points = np.concatenate([along[some], between])
+        points = np.concatenate([between, along[some]])
         _, (leaf,), treedef = trees.flatten(self.x)
         x = treedef.unflatten([points.reshape(-1, *np.shape(leaf)[1:])])
         values = self._between(x, points.size, some)
@@ -54,14 +54,14 @@ class Prediction(NamedTuple):
         return points[order], values[order], band
 
     def _between(self, x: Any, count: int, some: np.ndarray) -> np.ndarray | None:
-        """The model at `x`, if it gives the fitted values at the data that `x` begins with."""
+        """The model at `x`, if it gives the fitted values at the data that `x` ends with."""
         try:
             values = np.broadcast_to(np.ravel(self.predict(x)), count)
         except (TypeError, ValueError, IndexError):
             return None
         known = self.fitted[some]
         slack = AGREEMENT * np.abs(known[np.isfinite(known)]).max(initial=0)
-        return values if np.allclose(values[: len(some)], known, 0, slack, True) else None
+        return values if np.allclose(values[-len(some) :], known, 0, slack, True) else None
 
 
 def of_fit(fit: Fit, level: float | None) -> Prediction:

@@ -1,0 +1,87 @@
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+
+import jaxgd
+from jaxgd import plot
+from tests.plot.support import X, Y, drawn, labelled, legend_of, line
+
+
+def test_the_curve_band_and_residuals_match_ordinary_least_squares(fit):
+    top, bottom = map(drawn, plot.fit(fit))
+    reference = sm.OLS(Y, sm.add_constant(X)).fit()
+    x, y = labelled(top, "model").get_data()
+    expected = reference.get_prediction(sm.add_constant(x))
+    assert y == pytest.approx(expected.predicted_mean)
+    band = top.collections[0].get_paths()[0].vertices
+    assert np.unique(band[band[:, 0] == x[0], 1]) == pytest.approx(expected.conf_int()[0])
+    assert bottom.lines[0].get_ydata() == pytest.approx(reference.resid)
+    assert legend_of(top)[-2:] == ["intercept = -49.9 ± 1.5", "slope = 1.968 ± 0.028"]
+
+
+def test_sigma_gives_error_bars_and_scales_the_residuals():
+    result = jaxgd.fit(lambda x, a: a, [0, 1, 2], [1, 3, 5], sigma=2)
+    top, bottom = map(drawn, plot.fit(result, level=None))
+    (bars,) = top.collections
+    assert bars.get_segments()[0].tolist() == [[0, -1], [0, 3]]
+    assert bottom.lines[0].get_ydata() == pytest.approx([-1, 0, 1])
+
+
+def test_a_grid_or_a_run_draws_the_model_at_its_parameters(surface, run):
+    ax = drawn(plot.fit(surface, model=line, x=X, y=Y, residuals=False))
+    x, y = labelled(ax, "model").get_data()
+    assert y == pytest.approx(2 * x - 51)
+    top, _ = plot.fit(run, model=line, x=list(X), y=pd.Series(Y))
+    assert legend_of(top) == ["data", "model", "b0 = -49.919", "b1 = 1.9677"]
+
+
+def test_a_vector_of_parameters_is_spread_over_the_models_arguments():
+    surface = jaxgd.grid_search(lambda p: p[0] + p[1], [[1, 2], [3, 4]])
+    _, bottom = plot.fit(surface, model=line, x=[0, 1], y=[1, 5])
+    assert bottom.lines[0].get_ydata().tolist() == [0, 1]
+
+
+def test_several_predictors_draw_the_data_against_the_fitted_values():
+    x = pd.DataFrame({"a": X, "b": X % 7})
+    top, bottom = map(drawn, plot.fit(jaxgd.regress(x, Y)))
+    expected = sm.OLS(Y, sm.add_constant(x)).fit().fittedvalues
+    assert labelled(top, "data").get_xdata() == pytest.approx(expected.to_numpy())
+    assert bottom.get_xlabel() == "fitted y"
+
+
+@pytest.mark.parametrize(
+    "model", [lambda x, a: a * jnp.cumsum(x), lambda x, a: a * jnp.array([0, 1, 3, 6])[x]]
+)
+def test_a_model_that_holds_only_at_the_data_is_drawn_there(model):
+    top, _ = plot.fit(jaxgd.fit(model, np.arange(4), [0, 2, 6, 12]))
+    assert labelled(top, "model").get_ydata() == pytest.approx([0, 2, 6, 12])
+
+
+def test_parameters_without_an_error_say_why():
+    result = jaxgd.fit(line, X, Y, {"b0": 0, "b1": 1}, bounds={"b0": (0, 0)})
+    assert "b0 = 0 (fixed)" in legend_of(drawn(plot.fit(result)[0]))
+
+
+def test_a_million_points_are_thinned_but_keep_their_outlier():
+    x = np.linspace(0, 1, 1_000_000)
+    y = x + np.random.default_rng(0).normal(0, 0.1, x.size)
+    y[123_456] = 1.2
+    top, bottom = plot.fit(jaxgd.regress(x, y))
+    assert 1.2 in labelled(drawn(top), "data").get_ydata()
+    assert max(len(line.get_xdata()) for line in [*top.lines, *bottom.lines]) < 90_000
+
+
+def test_one_ax_gives_up_its_lower_part_and_a_pair_is_used_as_it_is(fit):
+    _, (ax, *pair) = plt.subplots(3)
+    top, bottom = map(drawn, plot.fit(fit, ax))
+    assert top is ax
+    assert bottom.get_position().y1 < top.get_position().y0
+    assert plot.fit(fit, pair) == tuple(pair)
+
+
+def test_an_ax_placed_by_hand_is_divided_too(fit):
+    top, bottom = map(drawn, plot.fit(fit, plt.figure().add_axes((0.2, 0.2, 0.6, 0.6))))
+    assert 0.19 < bottom.get_position().y0 < bottom.get_position().y1 < top.get_position().y0
