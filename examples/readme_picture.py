@@ -31,7 +31,7 @@ figure, (left, middle, right) = plt.subplots(
     1, 3, figsize=(11.5, 3.4), width_ratios=[1.05, 0.75, 1.2], layout="constrained"
 )
 jaxgd.plot.surface(jaxgd.grid_search(cost, grid, (t, y)), runs, left)
-jaxgd.plot.history(runs, middle)
+jaxgd.plot.history(runs, middle).get_legend().remove()  # the first panel has the same one
 _, residuals = jaxgd.plot.fit(jaxgd.fit(decay, t, y, start, sigma=0.15), right)
 residuals.set_xlabel("t")
 figure.savefig(PICTURE, dpi=110)
