@@ -1,0 +1,26 @@
+import jax
+import pytest
+from hypothesis import settings
+
+from tests import worked
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+_compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, **__: _compiled.append(event) if "backend_compile" in event else None
+)
+
+
+@pytest.fixture
+def compiles():
+    """A list that grows by one for each XLA compile."""
+    _compiled.clear()
+    return _compiled
+
+
+@pytest.fixture
+def a():
+    """The data of worked problem A."""
+    return worked.data_a()

@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+import jaxgd
+from tests.worked import EXACT_A, START, line
+
+
+def test_it_works_under_jit_and_vmap(a):
+    x, y = a
+    solve = jax.jit(jax.vmap(lambda y: jaxgd.argmin(line, START, (x, y))))
+    assert solve(np.stack([y, 2 * y]))["b0"] == approx(EXACT_A["b0"] * np.array([1, 2]))
+
+
+def test_gradients_with_respect_to_args_are_those_of_least_squares(a):
+    x, y = a
+    gradient = jax.grad(lambda y: jaxgd.argmin(line, START, (x, y))["b1"])(y)
+    assert gradient == approx((x - x.mean()) / np.sum((x - x.mean()) ** 2))
+
+
+@pytest.mark.parametrize("size", [2, 200])
+def test_gradients_reach_closed_over_values(size):
+    def total(k):  # each entry is log k
+        return jaxgd.argmin(lambda p: jnp.sum(jnp.exp(p) - k * p), np.zeros(size)).mean()
+
+    assert jax.value_and_grad(total)(4.0) == approx((np.log(4), 1 / 4))
+
+
+def test_second_derivatives_pass_through():
+    assert jax.hessian(lambda k: jaxgd.argmin(lambda p: jnp.exp(p) - k * p, 0))(4.0) == approx(-1 / 16)
+
+
+def test_a_parameter_held_by_a_bound_has_no_derivative():
+    def solve(target):
+        return jaxgd.argmin(lambda p: jnp.sum((p - target) ** 2), [1, 1], bounds=(0, None))
+
+    assert jax.jacrev(solve)(jnp.array([-1.0, 2.0])) == approx(np.diag([0, 1]))
+
+
+def test_a_failure_is_nan_and_spoils_no_other_solve():
+    solve = jax.vmap(lambda k: jaxgd.argmin(lambda p: jnp.exp(p) - k * p, 0))
+    assert solve(jnp.array([1.0, -1.0, 0.0, np.nan, np.e])) == approx(
+        [0, np.nan, np.nan, np.nan, 1], nan_ok=True, abs=1e-9
+    )
+
+
+def test_flat_valleys_are_minima():
+    assert jnp.prod(jaxgd.argmin(lambda p: (p[0] * p[1] - 1) ** 2, [0, 0])) == approx(1)
+
+
+@pytest.mark.parametrize("method", [jaxgd.gradient_descent(0.1), optax.sgd(0.1), jaxgd.lbfgs()])
+def test_other_methods_converge_or_give_nan(method):
+    def cost(p):
+        return jnp.cosh(p - 3)
+
+    assert jaxgd.argmin(cost, 1, method=method) == approx(3)
+    assert np.isnan(jaxgd.argmin(cost, 1, method=method, max_steps=1))
+
+
+def test_a_kink_has_a_minimiser_but_no_derivative():
+    def median(y):
+        return jaxgd.argmin(lambda p: jnp.sum(jnp.abs(p - y)), 0)
+
+    value, gradient = jax.value_and_grad(median)(jnp.array([1.0, 2.0, 7.0]))
+    assert value == approx(2)
+    assert np.isnan(gradient).all()
+    assert 2 <= median(jnp.array([1.0, 2.0, 3.0, 7.0])) <= 3

@@ -1,0 +1,56 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from pytest import approx
+
+import jaxgd
+from jaxgd.problem.objective import derivatives, value_and_grad
+from jaxgd.problem.problem import build_problem
+
+PROVED = {
+    "mean plus penalty": lambda p, x, m, k: jnp.mean(jnp.exp(p[0] * x) - p[1] * x) + p @ p,
+    "matrix": lambda p, x, m, k: jnp.mean(jnp.logaddexp(0, m @ p) - x * (m @ p)),
+    "two passes": lambda p, x, m, k: jnp.std(jnp.sin(m @ p)) + jax.nn.logsumexp(p[0] * x),
+    "labels": lambda p, x, m, k: jnp.sum(jnp.cosh(p[k] - x)),
+    "own row": lambda p, x, m, k: jnp.take_along_axis(jnp.tanh(m * p), k[:, None], 1).sum(),
+    "columns": lambda p, x, m, k: jnp.sum(jnp.tanh(p[0] * m[:, 0] + p[2] * m.T[1] - x[0])),
+    "network": lambda p, x, m, k: jnp.sum(jax.nn.relu(m @ jnp.outer(p, p)) ** 2),
+}
+NOT_PROVED = {
+    "neighbours": lambda p, x, m, k: jnp.sum(jnp.diff(jnp.sin(m @ p)) ** 2),
+    "running sum": lambda p, x, m, k: jnp.mean(jnp.cumsum(jnp.sin(m @ p)) * x),
+    "reversed": lambda p, x, m, k: jnp.mean(jnp.sin(m @ p)[::-1] * x),
+    "rolled": lambda p, x, m, k: jnp.mean(jnp.roll(jnp.sin(m @ p), 1) * x),
+    "scrambled": lambda p, x, m, k: jnp.mean(jnp.sin(m * p).reshape(3, -1) * x),
+    "other rows": lambda p, x, m, k: jnp.mean(jnp.sin(m @ p)[k] * x),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [(name, 70_001) for name in PROVED | NOT_PROVED] + [("matrix", 80_000)]
+)
+def test_blocks_run_only_where_proved_and_change_nothing(name, rows):
+    random, cost = np.random.default_rng(0), (PROVED | NOT_PROVED)[name]
+    args = random.random(rows), random.normal(size=(rows, 3)), random.integers(0, 3, rows)
+    p = np.array([0.3, -0.2, 0.5])
+    objective = build_problem(cost, p, args).objective
+    if jax.default_backend() == "cpu":
+        assert objective.path == ("blocks" if name in PROVED else "plain")
+    expected = jax.jit(lambda *a: (*jax.value_and_grad(cost)(*a), jax.hessian(cost)(*a)))(p, *args)
+    found = (*objective.fetch(value_and_grad, p), objective.fetch(derivatives, p)[2])
+    for ours, theirs in zip(found, expected):
+        assert ours == approx(np.asarray(theirs), rel=1e-9, abs=1e-12)
+
+
+def test_grids_and_sweeps_agree_with_numpy_on_many_rows():
+    x = np.random.default_rng(0).random(70_001)
+
+    def cost(p, x):
+        return jnp.mean(jnp.cosh(p - x))
+
+    axis = np.linspace(0, 1, 7)
+    surface = jaxgd.grid_search(cost, axis, (x,))
+    assert surface.costs == approx(np.cosh(axis[:, None] - x).mean(1), rel=1e-12)
+    runs = jaxgd.sweep(cost, 0, (x,), learning_rates=[0.1, 0.5], steps=1)
+    assert [run.params for run in runs] == approx(np.sinh(x).mean() * np.array([0.1, 0.5]))
