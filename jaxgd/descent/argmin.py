@@ -1,5 +1,6 @@
 """`argmin`: the minimiser as a pure function, for use under jit, vmap and grad."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from jaxgd.descent.request import judged
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method
 from jaxgd.methods.linear import cholesky, least_shift, unit_diagonal
-from jaxgd.methods.tolerance import cost_noise, digits, shortfall
+from jaxgd.methods.tolerance import cost_noise, digits, overshoot, shortfall, weakness
 from jaxgd.problem.arrays import Array, whole_number
 from jaxgd.problem.cache import NESTED, run_compiled
 from jaxgd.problem.objective import Objective
@@ -42,7 +43,7 @@ def argmin(
     >>> round(float(slope), 6)
     6.0
     """
-    problem = build_problem(cost, start, args, bounds)
+    problem = build_problem(cost, start, args, bounds, traceable=True)
     require_gradient(problem)
     objective, x = replace(judged(problem), home=None), problem.start
     plans.check_method(method, x.size)
@@ -84,7 +85,7 @@ def _solve(
             x, smooth = _check(objective, state.x, start)
             at_kink = isinstance(method, plans.BFGS) and objective.traits.kinked
             if not at_kink:
-                return x, smooth, smooth
+                return x, smooth, smooth | method.has_proof(state)
             kink = state.done & _no_lower_nearby(objective, state.x, state.memory.model, start)
             return jnp.where(smooth, x, state.x), smooth, smooth | kink
 
@@ -105,7 +106,7 @@ def _solve(
         # A loop of at most one turn: under vmap, `lax.cond` would run every stage for every solve.
         found = lax.while_loop(
             lambda carry: ~carry[0][2] & carry[1],
-            lambda carry, m=method, n=limit: (attempt(m, n, carry[0][0]), False),  # type: ignore[misc]
+            functools.partial(lambda m, n, carry: (attempt(m, n, carry[0][0]), False), method, limit),
             (found, True),
         )[0]
     x, smooth, solved = found
@@ -113,36 +114,52 @@ def _solve(
 
 
 def _check(objective: Objective, x: Array, start: Array) -> tuple[Array, Array]:
-    """The verdict's test for a smooth minimum, without its probes of doubtful directions."""
-    eps = objective.eps
+    """The verdict's test for a smooth minimum, with a few fixed probes in place of its ladders."""
+    eps, traits = objective.eps, objective.traits
     if x.size <= plans.FEW:
         cost, gradient, hessian = objective.derivatives(x)
         held, stiffness = objective.held(x, gradient), jnp.abs(jnp.diag(hessian))
         gradient = jnp.where(held, 0, gradient)
-        solve, definite = _solver(hessian, held, eps)
-        step = solve(-gradient)
+        step = _solver(hessian, held, least_shift(x.size, eps))[0](-gradient)
+        # Beside the floor of a curved valley, the curvature along it may be just below zero.
+        definite = _solver(hessian, held, eps**0.5)[1]
     else:
-        found = krylov.newton_step(objective, x)
-        cost, gradient, stiffness, step = found[:4]
-        held, definite = objective.held(x, gradient), found.solved & (found.curvature > -(eps**0.5))
-        if not objective.traits.kinked:  # L-BFGS may stop a little short, and the step is at hand
-            nearly = jnp.all(shortfall(x, step, cost, stiffness, start, eps) <= 1e3)
-            polished = objective.clip(x + jnp.where(nearly & definite, step, 0))
-            x, step = polished, jnp.where(nearly, step * 1e-3, step)
-    close = jnp.all(shortfall(x, step, cost, stiffness, start, eps) <= 1)
-    curved = jnp.all(held | (stiffness > 0)) | ((cost == 0) & (not objective.traits.fading))
-    # Past the step the cost must rise, which it does not at an inflection or on a plateau.
+        cost, gradient, stiffness, step, _, curvature, solved, held = krylov.newton_step(objective, x)
+        definite = (curvature > -(eps**0.5)) & (solved | (curvature <= 0))
+        if not traits.kinked:
+            # L-BFGS may stop a little short. The step, good to five digits, finishes the job.
+            nearly = definite & (shortfall(x, step, cost, stiffness, start, eps).max() <= 1e3)
+            nearly |= definite & (-jnp.vdot(gradient, step) <= cost_noise(x, cost, stiffness, eps))
+            x = objective.clip(x + jnp.where(nearly, step, 0))
+            step *= jnp.where(nearly, krylov.RESIDUAL, 1).astype(x.dtype)
+    zero = 0 if x.size <= plans.FEW else eps  # where each method stops
+    close = jnp.all(shortfall(x, step, cost, stiffness, start, eps, zero) <= 1)
+
+    # Past the step the slope must turn, which it does not at an inflection.
     gain, noise = -jnp.vdot(gradient, step), cost_noise(x, cost, stiffness, eps)
-    beyond = objective.clip(x + step * jnp.maximum(16, jnp.sqrt(200 * noise / gain)))
-    rises = ~(gain > 0) | (objective.value(beyond) > cost) | jnp.any(held)
-    return x, close & definite & curved & rises & jnp.isfinite(cost + gradient.sum())
+    beyond = objective.clip(x + jnp.where(gain > 0, overshoot(gain, noise), 0) * step)
+    # An entry whose curvature is fading must rise ahead, and those with none must not fall.
+    weak, reach = weakness(x, step, cost, stiffness, eps)
+    weak, dead = weak & ~held & traits.fading, (stiffness == 0) & ~held
+    weakest = weak & (jnp.arange(x.size) == jnp.argmax(weak * jnp.abs(step)))
+    ahead = jnp.where(dead, 1e-3 * reach, jnp.where(weakest, 100 * reach * jnp.sign(step), 0))
+
+    def probe(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        turn, passed = carry
+        point = lax.select_n(turn, beyond, x + ahead, x - ahead)
+        found, slope = objective.value_and_grad(objective.clip(point))
+        rises = ~(found <= cost + noise) if traits.fading or traits.jumps else ~(found < cost)
+        turns = ~(gain > 0) | ~(jnp.vdot(jnp.where(held, 0, slope), step) < 0) | (found > cost)
+        return turn + 1, passed & jnp.where(turn == 0, turns, rises)
+
+    passed = close & definite & jnp.isfinite(cost + gradient.sum()) & ~jnp.any(dead & (gradient != 0))
+    probes = jnp.where(jnp.any(ahead), 3, 1)
+    return x, lax.while_loop(lambda c: c[1] & (c[0] < probes), probe, (jnp.int32(0), passed))[1]
 
 
-def _solver(hessian: Array, held: Array, eps: float) -> tuple[Callable[[Array], Array], Array]:
+def _solver(hessian: Array, held: Array, shift: float) -> tuple[Callable[[Array], Array], Array]:
     scaled, unit = unit_diagonal(hessian, jnp.abs(jnp.diag(hessian)), held)
-    solve, definite = cholesky(
-        scaled + least_shift(len(unit), eps) * jnp.eye(len(unit), dtype=unit.dtype)
-    )
+    solve, definite = cholesky(scaled + shift * jnp.eye(len(unit), dtype=unit.dtype))
     return lambda b: unit * solve(unit * b), definite
 
 
@@ -170,14 +187,22 @@ def _implicit_tangent(objective: Objective, change: Objective, x: Array) -> Arra
         return replace(objective, function=data).plain_value_and_grad(x)[1]
 
     gradient, pull = jax.jvp(gradient_of, (objective.function,), (change.function,))
-    held = objective.held(x, gradient)
+    held, whole, eps = objective.held(x, gradient), replace(objective, rows=0), objective.eps
+    if objective.traits.kinked:  # so that NaN reaches inputs that move only the kink
+        moved = [t.sum() for t in jax.tree.leaves(change.function) if t.dtype != jax.dtypes.float0]
+        pull += (0 * sum(moved, jnp.zeros(()))).astype(pull.dtype)
     if x.size <= plans.FEW:
-        hessian = replace(objective, rows=0).derivatives(x)[2]
-        return -_solver(hessian, held, objective.eps)[0](pull)
-    times = replace(objective, rows=0).hessian_times(x)
+        return -_solver(whole.derivatives(x)[2], held, 0)[0](pull)
+    times = whole.hessian_times(x)
+    _, unit = krylov.scaling(whole.hessian_times(lax.stop_gradient(x)), ~held, x)
+    unit = lax.stop_gradient(unit)
 
-    def free_times(v: Array) -> Array:
-        return jnp.where(held, v, times(jnp.where(held, 0, v)))
+    def scaled(v: Array) -> Array:
+        return unit * times(unit * v) + jnp.where(unit > 0, 0, v)
 
-    tolerance = objective.eps**0.7
-    return jax.scipy.sparse.linalg.cg(free_times, jnp.where(held, 0, -pull), tol=tolerance)[0]
+    def solve(times: Callable[[Array], Array], b: Array) -> Array:
+        limit, enough = krylov.iteration_limit(x.size), eps**1.3 * jnp.vdot(b, b)
+        solution, _, _, solved = krylov.conjugate_gradients(times, b, limit, enough, eps)
+        return jnp.where(solved, solution, jnp.nan)
+
+    return unit * lax.custom_linear_solve(scaled, -unit * pull, solve, symmetric=True)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from jaxgd.descent import loop
 from jaxgd.descent.history import Record
 from jaxgd.descent.stopping import Rule, Stretch, first_true
-from jaxgd.descent.verdict import Finding, Kind, examine
+from jaxgd.descent.verdict import Finding, Kind, examine, proved_at_kink
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.plan import DENSE, FEW, Stage
 from jaxgd.problem.cache import QUICK, run_compiled
@@ -22,6 +23,7 @@ from jaxgd.results import Status
 
 BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
 FIRST_REVIEW, REVIEW_RATIO = 64, 1.5  # so a run overshoots convergence by at most half
+WAKE_BY = 10_000  # steps; longer than the usual warm-up
 MAX_JUMPS = 12  # to lower points that the verdict found, in one stage
 
 
@@ -151,15 +153,19 @@ class Course:
     def examine(self, x: np.ndarray, thorough: bool = True) -> Finding:
         # Once a method has held a matrix of this size, the verdict may too.
         dense = DENSE if self.ledger.stage > 0 else FEW
+        if self.method.has_proof(self.state) and np.array_equal(x, self.x):
+            return proved_at_kink(self.judged, x)
         return examine(self.judged, x, self.ledger.start, thorough, dense)
 
     def _review_steps(self) -> None:
         ledger, x = self.ledger, self.x
-        is_last = self.frozen or self.steps >= self.limit
+        # An optimiser with a memory, or a schedule, may stand still for a while and then go on.
+        is_stuck = self.frozen and (not jax.tree.leaves(self.state.memory) or self.steps > WAKE_BY)
+        is_last = is_stuck or self.steps >= self.limit
         finding = self.examine(x, thorough=is_last)
         ledger.next_review = math.ceil(self.steps * REVIEW_RATIO)
         if is_last or finding.kind in (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE):
-            self._end(Status.STALLED if self.frozen else Status.STEP_LIMIT, finding)
+            self._end(Status.STALLED if is_stuck else Status.STEP_LIMIT, finding)
 
     def _review_stage(self) -> None:
         """An adaptive method has finished or had its share. Go on if anything may still help."""
@@ -167,15 +173,19 @@ class Course:
         has_next = ledger.stage + 1 < len(self.plan)
         can_jump = self.state.done and finding.better is not None and ledger.jumps < MAX_JUMPS
         can_jump &= finding.kind != Kind.PLATEAU or ledger.jumps < 2
-        x = finding.x if finding.better is None else finding.better
+        # A run on the user's own formula must show what that formula does, unaided.
+        is_aided = finding.better is not None and self.stepped.formula is self.judged.formula
+        can_jump, x = can_jump and is_aided, finding.better if is_aided else finding.x
+        assert x is not None
         if finding.kind in (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE):
             self._end(Status.STALLED, finding)
-        elif can_jump and not (has_next and ledger.jumps >= 2):
+        elif can_jump and not (has_next and (ledger.jumps >= 2 or self.judged.traits.kinked)):
             ledger.jumps += 1
             self.begin(x)
         elif has_next:
             ledger.stage, ledger.stage_began, ledger.jumps = ledger.stage + 1, self.steps, 0
-            self.begin(x)
+            has_lost_ground = ledger.best_x is not None and ledger.best_cost < finding.local.cost
+            self.begin(np.asarray(ledger.best_x) if has_lost_ground else x)
         else:
             self._end(Status.STALLED if self.state.done else Status.STEP_LIMIT, finding)
 
@@ -211,8 +221,7 @@ class Course:
             if costs[best := int(costs[:kept].argmin())] < ledger.best_cost:
                 ledger.best_cost, ledger.best_x = float(costs[best]), xs[best].copy()
             self.last_cost = float(costs[kept - 1])
-            # Two steps apart, since rounding may flip a parameter to and fro.
-            self.frozen = kept > 2 and np.array_equal(xs[kept - 1], xs[kept - 3])
+            self.frozen = kept > 2 and _is_frozen(*xs[kept - 3 : kept])
         return kept
 
     def _first_bad(self, costs: np.ndarray, xs: np.ndarray) -> int | None:
@@ -223,13 +232,14 @@ class Course:
             return 0
         lowest, highest = float(costs.min()), float(costs.max())
         scale = max(abs(first), first - min(self.ledger.best_cost, first, lowest))
-        ceiling = min(first + BLOWN_UP * (scale or math.inf), 1e300)
+        scale = math.inf if self.method.adaptive else scale or math.inf
+        ceiling = min(first + BLOWN_UP * scale, sys.float_info.max)
         if np.isfinite(lowest) and highest <= ceiling:
             return None
         bad = first_true(~np.isfinite(costs) | (costs > ceiling))
         assert bad is not None
         self.ending = Status.DIVERGED if costs[bad] > ceiling else Status.NOT_FINITE
-        came_from = xs[bad - 1] if bad else self.ledger.best_x
+        came_from: Any = xs[bad - 1] if bad else self.ledger.best_x
         self.fault = np.copy(xs[bad] if np.isfinite(xs[bad]).all() else came_from)
         return bad
 
@@ -240,3 +250,9 @@ class Course:
         ledger = self.ledger.copy()
         ledger.position = Position(jax.tree.map(np.asarray, self.state), self.steps)
         return ledger
+
+
+def _is_frozen(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> bool:
+    """Whether three successive points are the same, but for rounding that flips to and fro."""
+    flip = 16 * np.finfo(first.dtype).eps
+    return bool((first == third).all()) and np.allclose(first, second, flip, 0)

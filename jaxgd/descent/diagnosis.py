@@ -14,6 +14,7 @@ from jaxgd.problem.minibatches import Minibatches
 from jaxgd.problem.objective import Objective, value_and_grad
 from jaxgd.results import Status
 
+CHOSEN = (Status.COMPLETED, Status.STOPPED)
 LEAVE_OUT = "leave out method= to let jaxgd choose one"
 CENTRE = (
     "Some parameters are too strongly correlated for the precision to tell apart. Centre x, by "
@@ -62,10 +63,11 @@ def explain(course: Course, status: Status, finding: Finding, fault: str = "") -
                 "value lies at infinity, as with separable classes, which a penalty or bounds "
                 "cure; or the start was too far out, so start where the parameter has an effect."
             )
+    reason = course.rule.reason if course.rule else "another process asked to"
     opening = {
         Status.CONVERGED: f"Converged in {steps}",
         Status.COMPLETED: f"Took the {steps} asked for",
-        Status.STOPPED: f"Stopped after {steps} because {course.rule and course.rule.reason}",
+        Status.STOPPED: f"Stopped after {steps} because {reason}",
         Status.STEP_LIMIT: f"Reached the limit of {steps}",
         Status.STALLED: f"Stalled after {steps}",
     }[status]
@@ -100,24 +102,26 @@ def _about_minimum(objective: Objective, finding: Finding) -> str:
 def _distance(objective: Objective, finding: Finding) -> str:
     worst = int(np.argmax(np.nan_to_num(finding.left)))
     step, name = finding.local.step[worst], objective.layout.name(worst)
-    if not finding.left[worst] > 1 or not np.isfinite(step):
+    if not finding.left[worst] > 1 or not np.isfinite(step) or objective.traits.kinked:
         return ""
     qualifier = "at least" if finding.local.rough else "about"
     return f": {name} = {finding.x[worst]:.7g} has {qualifier} {abs(step):.2g} to go"
 
 
 def _rate_advice(course: Course, finding: Finding) -> str:
+    if disagreement := _wrong_formula(course, finding):
+        return disagreement
     if not isinstance(course.method, GradientDescent):
         return f"Lower the optimiser's learning rate, or {LEAVE_OUT}."
     rate, limit = float(course.method.rate), stable_rate(course.judged, finding)
-    if rate < limit:
+    if rate < limit * (1 - 1e-9):
         return (
             f"The learning rate {rate:.4g} is too large for the places that it led to. Lower it, "
             "or use gradient_descent() with no rate."
         )
     return (
         f"The learning rate {rate:.4g} is too large: the largest stable rate here is "
-        f"{np.format_float_scientific(limit, 3, exp_digits=1)}. Try {0.75 * limit:.2g}, or "
+        f"{np.format_float_scientific(limit, 3, trim='-', exp_digits=1)}. Try {0.75 * limit:.2g}, or "
         "gradient_descent() with no rate."
     )
 
@@ -138,13 +142,13 @@ def _why_short(course: Course, status: Status, finding: Finding) -> str:
     if isinstance(course.stepped, Minibatches):
         return "Minibatches leave noise in the parameters. To finish, pass this run as a start."
     crawl = _crawl(course, finding) if isinstance(method, GradientDescent) else ""
+    if method.adaptive and objective.traits.kinked and status not in CHOSEN:
+        return (
+            "The cost has kinks or jumps, on which progress has died away. Smooth them, with "
+            "jnp.sqrt(u**2 + tiny) for jnp.abs(u) say, or write them as bounds."
+        )
     if status == Status.STALLED:
         precision = objective.traits.precision.name
-        if objective.traits.kinked:
-            return (
-                "The cost has kinks or jumps, and no step leads lower. Smooth them, with a Huber "
-                "loss for example, or try another start."
-            )
         cure = "Use float64 for the start and the data" if digits(objective.eps) > 1e-6 else ""
         if not method.adaptive:
             cure = f"{cure or 'Raise the learning rate'}, or {LEAVE_OUT}"
@@ -167,9 +171,9 @@ def _crawl(course: Course, finding: Finding) -> str:
         np.linalg.eigvalsh(hessian[np.ix_(free, free)]),
     )
     assert rate is not None
-    if rate * values[-1] > 2:
+    if rate * values[-1] >= 2 - 1e-12:
         return _rate_advice(course, finding)
-    if values[0] <= 0 or finding.left.max() <= 1:
+    if rate * values[0] <= 1e-300 or finding.left.max() <= 1:
         return ""
     shrink = min(rate * values[0], 2 - rate * values[-1], 0.999)
     remaining = math.log(min(finding.left.max(), 1e16)) / -math.log1p(-shrink)

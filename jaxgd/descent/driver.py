@@ -49,12 +49,8 @@ def _drive_group(
         counts, started = np.minimum(allowed, pace), time.monotonic()
         chunks, interrupted = _advance(group, counts, length, shuffler)
         now = time.monotonic()
-        seconds, elapsed, interrupted = devices.largest_across_processes(
-            lead.home, [now - started, now - began, interrupted]
-        )
-        kept = [
-            c.absorb(k.costs[: k.taken], k.xs[: k.taken], elapsed) for c, k in zip(group, chunks)
-        ]
+        kept = [c.absorb(k.costs[: k.taken], k.xs[: k.taken], now - began) for c, k in zip(group, chunks)]
+        seconds, interrupted, kept = _agree(group, now - started, interrupted, kept)
         if any(n < k.taken and c.ending == Status.STOPPED for n, k, c in zip(kept, chunks, group)):
             chunks, _ = _advance(group, np.array(kept), length, shuffler)  # to land on that step
         for course, chunk, steps, count in zip(group, chunks, kept, counts):
@@ -65,6 +61,19 @@ def _drive_group(
         if counts.max() == pace:
             pace = int(np.clip(pace * min(CHUNK_SECONDS / (seconds + 1e-9), 16), 1, length))
         bar.update(sum(c.steps for c in courses), min(c.last_cost for c in group))
+
+
+def _agree(
+    group: Sequence[Course], seconds: float, interrupted: bool, kept: list[int]
+) -> tuple[float, bool, list[int]]:
+    """Processes that share a run have their own clocks, keys and callbacks, but stop together."""
+    stops = [-n if course.ending == Status.STOPPED else -np.inf for course, n in zip(group, kept)]
+    seconds, anyone, *stops = devices.largest_across_processes(
+        group[0].judged.home, [seconds, interrupted, *stops]
+    )
+    for course, stop in zip(group, stops):
+        course.ending = Status.STOPPED if stop > -np.inf else course.ending
+    return seconds, bool(anyone), [int(min(n, -stop)) for n, stop in zip(kept, stops)]
 
 
 def _sizes(course: Course, runs: int) -> tuple[int, int]:

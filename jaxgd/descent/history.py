@@ -1,4 +1,4 @@
-"""Keeps one value for each step, or for every second, fourth... step once that would be too many."""
+"""Keeps a value for each step, or for every second, fourth... once that would be too many."""
 
 import numpy as np
 

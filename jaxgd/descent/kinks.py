@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd.methods.tolerance import digits
 from jaxgd.problem.objective import Objective, value_and_grad
 
-MAX_SIZE = 2000  # each round solves a least-squares problem of about this order
+MAX_SIZE = 200  # each round solves a least-squares problem of about this order
 
 
 def is_minimum_at_kink(objective: Objective, x: np.ndarray, start: np.ndarray, cost: float) -> bool:

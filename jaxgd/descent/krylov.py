@@ -9,14 +9,13 @@ import numpy as np
 from jax import lax
 
 from jaxgd.descent.local import Local
-from jaxgd.methods.tolerance import SLACK, digits
+from jaxgd.methods.tolerance import SLACK, digits, extent
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
 SCALING_ROUNDS = 8
-SADDLE_SEARCH = 12  # iterations spent looking for negative curvature that the gradient misses
+SADDLE_WORK = 2 * 10**7  # numbers computed in looking for negative curvature off the gradient's path
 RESIDUAL = 1e-5  # the share of the gradient that the step may leave unexplained
-MAX_ITERATIONS = 2000
 
 
 class Solution(NamedTuple):
@@ -27,6 +26,7 @@ class Solution(NamedTuple):
     direction: Array  # one without positive curvature, if `curvature` is not positive
     curvature: Array
     solved: Array
+    held: Array
 
 
 def _signs(index: Array, like: Array) -> Array:
@@ -58,10 +58,12 @@ def equilibrate(times: Callable[[Array], Array], like: Array) -> Array:
 
 
 def conjugate_gradients(
-    times: Callable[[Array], Array], b: Array, limit: Array, eps: float
+    times: Callable[[Array], Array], b: Array, limit: Array, enough: Array, eps: float
 ) -> tuple[Array, Array, Array, Array]:
-    """Solve with a scaled Hessian. Also the last direction, its curvature, and if it is solved."""
-    enough = RESIDUAL**2 * jnp.vdot(b, b)
+    """Solve with a scaled Hessian, until the squared residual is small `enough`.
+
+    Also returns the last direction, its curvature, and whether the solve finished.
+    """
 
     def iterate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         solution, residual, direction, squared, _, count = carry
@@ -82,23 +84,36 @@ def conjugate_gradients(
     return solution, direction, curvature, squared <= enough
 
 
+def iteration_limit(size: int) -> int:
+    return min(2000 + 2 * size, 50_000)
+
+
+def scaling(times: Callable[[Array], Array], free: Array, x: Array) -> tuple[Array, Array]:
+    """The stiffness of the `free` entries, and the units in which it is 1."""
+    stiffness = equilibrate(lambda v: jnp.where(free, times(jnp.where(free, v, 0)), 0), x)
+    return stiffness, jnp.where(stiffness > 0, lax.rsqrt(stiffness), 0)
+
+
 def newton_step(objective: Objective, x: Array) -> Solution:
     cost, gradient = objective.value_and_grad(x)
-    free = ~objective.held(x, gradient)
+    free = ~jnp.asarray(objective.held(x, gradient))
     gradient, full = jnp.where(free, gradient, 0), objective.hessian_times(x)
-    stiffness = equilibrate(lambda v: jnp.where(free, full(jnp.where(free, v, 0)), 0), x)
-    unit = jnp.where(stiffness > 0, lax.rsqrt(stiffness), 0)
+    stiffness, unit = scaling(full, free, x)
 
-    def solve(job: tuple[Array, Array]) -> tuple[Array, ...]:
+    def solve(job: tuple[Array, Array, Array]) -> tuple[Array, ...]:
         return conjugate_gradients(lambda v: unit * full(unit * v), *job, objective.eps)
 
     sides = jnp.stack([-gradient * unit, _signs(SCALING_ROUNDS, x) * (unit > 0)])
-    limits = jnp.array([MAX_ITERATIONS, SADDLE_SEARCH])
-    steps, directions, curvatures, solved = lax.map(solve, (sides, limits))
+    search = min(max(SADDLE_WORK // (objective.work + 10 * x.size), 12), 1000)
+    limits = jnp.array([iteration_limit(x.size), search])
+    # Below the gradient's own rounding there is nothing to solve, and a flat valley would blow up.
+    rounding = SLACK * objective.eps * (extent(x, stiffness) + jnp.sqrt(jnp.abs(cost)))
+    enough = RESIDUAL**2 * jnp.sum(sides**2, 1) + jnp.array([rounding**2, 0], x.dtype)
+    steps, directions, curvatures, solved = lax.map(solve, (sides, limits, enough))
     worst = jnp.argmin(curvatures)
     direction = unit * directions[worst] / jnp.linalg.norm(directions[worst])
     return Solution(
-        cost, gradient, stiffness, unit * steps[0], direction, curvatures[worst], solved[0]
+        cost, gradient, stiffness, unit * steps[0], direction, curvatures[worst], solved[0], ~free
     )
 
 
@@ -106,9 +121,7 @@ def from_products(objective: Objective, x: np.ndarray) -> Local:
     found = objective.fetch(newton_step, x)
     doubtful = [found.direction] if found.curvature <= 0 else []
     negative = int(found.curvature < -(objective.eps**0.5))
-    held, rough = np.asarray(objective.held(x, found.gradient)), not (found.solved or doubtful)
-    held |= (found.gradient == 0) & (objective.clip(np.nextafter(x, np.inf)) == x)
-    held |= (found.gradient == 0) & (objective.clip(np.nextafter(x, -np.inf)) == x)
+    held, rough = found.held, not (found.solved or doubtful)
     gradient, stiffness, step = (a.astype(float) for a in found[1:4])
     return Local(
         float(found.cost), gradient, held, stiffness, step, doubtful, negative, rough=rough

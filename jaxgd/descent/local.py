@@ -90,15 +90,12 @@ def from_normal_equations(
     stiffness = np.where(held, 0, np.diag(gram)).astype(float)
     basis = _unit_basis(stiffness, held)
     slopes, gram, rank = gradient @ basis, basis.T @ gram @ basis, basis.shape[1]
-    for passes in range(1, 4):
-        values, vectors = np.linalg.eigh(gram)
-        vectors /= np.sqrt(np.maximum(values, rank * eps))
-        basis, slopes = basis @ vectors, slopes @ vectors
-        if passes == 3 or values.min(initial=1) >= min(WELL_CONDITIONED * eps, 1e-2):
-            break
+    basis, slopes, is_clear = _whitened(basis, slopes, gram, eps)
+    if not is_clear:
         padded = np.vstack([basis.T, np.zeros((size - rank, size))]).astype(x.dtype)
-        _, slopes, gram = objective.fetch(normal_equations, x, padded)
-        slopes, gram = slopes[:rank].astype(float), gram[:rank, :rank].astype(float)
+        _, again, gram = objective.fetch(normal_equations, x, padded)
+        if np.isfinite(gram).all():
+            basis, slopes, _ = _whitened(basis, again[:rank], gram[:rank, :rank].astype(float), eps)
 
     # The basis now makes the Jacobian orthonormal, so its own singular values are J's inverses.
     scale = np.sqrt(stiffness)[:, None]
@@ -108,13 +105,23 @@ def from_normal_equations(
     doubtful = list((directions / np.where(scale > 0, scale, 1)).T[~known])
     step, negative = -root @ slopes, 0
     is_curved = objective.traits.degree > 1 or objective.loss is not None
-    if passes == 1 and rank and is_curved and given_held is None:
+    if is_clear and rank and is_curved and given_held is None:
         # JᵀJ leaves out the curvature of the residuals, and so cannot show a saddle.
         hessian = np.where(np.outer(~held, ~held), objective.fetch(derivatives, x)[2], 0)
-        if np.isfinite(hessian).all():
-            values, vectors = np.linalg.eigh(root.T @ hessian @ root)
+        if np.isfinite(whitened := root.T @ hessian @ root).all():
+            values, vectors = np.linalg.eigh(whitened)
             step = -root @ vectors @ (slopes @ vectors / np.maximum(np.abs(values), 1e-3))
             down = (root @ vectors).T[values < 0]
             doubtful = [v / np.linalg.norm(v * scale[:, 0]) for v in down] + doubtful
             negative = len(down)
     return Local(float(cost), gradient, held, stiffness, step, doubtful, negative, root=root)
+
+
+def _whitened(
+    basis: np.ndarray, slopes: np.ndarray, gram: np.ndarray, eps: float
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The basis in which `gram` is the identity, the slopes in it, and whether it is accurate."""
+    values, vectors = np.linalg.eigh(np.nan_to_num(gram))
+    vectors /= np.sqrt(np.maximum(values, len(values) * eps))
+    is_clear = values.min(initial=1) >= min(WELL_CONDITIONED * eps, 1e-2)
+    return basis @ vectors, slopes @ vectors, bool(is_clear)

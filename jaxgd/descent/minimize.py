@@ -55,7 +55,6 @@ def minimize(
     >>> run.converged, round(run.params["b"], 6)
     (True, 3.0)
     """
-    refuse_tracers("minimize", [start, args])
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
     seed = whole_number(seed, "seed", least=0)
     request = Request(cost, args, method, bounds, gradient, batch_size, seed, device)
@@ -87,7 +86,6 @@ def resume(
     """
     if not isinstance(run, Run):
         raise InputTypeError(f"resume takes the result of minimize, not a {type(run).__name__}.")
-    refuse_tracers("resume", [])
     steps, rules = read_steps(steps), _read_rules(stop, callback, every)
     saved, ledger = run.checkpoint, run.checkpoint.ledger.copy()
     was_lost = isinstance(saved.request.method, str) and saved.request.method == LOST

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd.descent.course import Course, Position
-from jaxgd.descent.diagnosis import explain, stable_rate
+from jaxgd.descent.diagnosis import CHOSEN, explain, stable_rate
 from jaxgd.descent.stopping import Callback, Stretch
 from jaxgd.descent.verdict import Finding, Kind
 from jaxgd.gradients.locate import locate_not_finite
@@ -21,7 +21,6 @@ PLACES = {
     Kind.UNBOUNDED: Status.UNBOUNDED,
     Kind.NOT_FINITE: Status.NOT_FINITE,
 }
-CHOSEN = (Status.COMPLETED, Status.STOPPED)
 RUNAWAY = 1e20  # times the first cost: a fall this deep that ends in overflow has no bottom
 
 
@@ -34,7 +33,7 @@ def judge(problem: Problem, course: Course) -> tuple[Status, Finding, str]:
         finding = finding or course.examine(course.x, thorough=status not in CHOSEN)
         if finding.kind == Kind.NOT_FINITE:
             fault, status = finding.x, Status.NOT_FINITE
-            if not np.isfinite(fault).all():
+            if not np.isfinite(fault).all() and course.steps:
                 fault = ledger.xs.close(course.steps)[-1]
         elif _is_slowly_diverging(course, finding):
             status = Status.DIVERGED
@@ -54,7 +53,8 @@ def judge(problem: Problem, course: Course) -> tuple[Status, Finding, str]:
     course.fault = fault
     if status == Status.NOT_FINITE and course.failed_at_start:
         course.ledger.position = Position(course.state, 0)
-    account = locate_not_finite(problem, fault) if status == Status.NOT_FINITE else ""
+    is_located = status == Status.NOT_FINITE and fault is not None
+    account = locate_not_finite(problem, np.asarray(fault)) if is_located else ""
     return status, finding, explain(course, status, finding, account)
 
 

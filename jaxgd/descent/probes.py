@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxgd.descent.local import Local
 from jaxgd.methods.tolerance import SLACK, cost_noise, extent
-from jaxgd.problem.least_squares import LeastSquares
-from jaxgd.problem.objective import Objective, derivatives, value
+from jaxgd.problem.least_squares import LeastSquares, normal_equations
+from jaxgd.problem.objective import Objective, derivatives, value, value_and_grad
 
 RATIO = 8.0  # between the rungs of a ladder of distances
 LADDER = RATIO ** np.arange(-7, 14)  # from a converged distance to one at which nothing is left
@@ -40,13 +40,23 @@ class Prober:
     objective: Objective
     x: np.ndarray
     local: Local
+    start: np.ndarray
 
     def cost(self, x: np.ndarray) -> float:
+        if self.objective.is_light:
+            return float(self._with_gradient(x)[0])
+        return float(self.objective.fetch(value, x))
+
+    def slope(self, x: np.ndarray, direction: np.ndarray) -> float:
+        return float(self._with_gradient(x)[1] @ direction)
+
+    def _with_gradient(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """By code that is compiled already, unless that does much more than is needed."""
         objective = self.objective
-        is_light = objective.is_light and not isinstance(objective, LeastSquares)
-        if is_light and self.local.hessian is not None:  # already compiled
-            return float(objective.fetch(derivatives, x)[0])
-        return float(objective.fetch(value, x))
+        if isinstance(objective, LeastSquares):
+            return objective.fetch(normal_equations, x, None)
+        is_at_hand = objective.is_light and self.local.hessian is not None
+        return objective.fetch(derivatives if is_at_hand else value_and_grad, x)
 
     def moved(self, step: np.ndarray) -> np.ndarray:
         return np.asarray(self.objective.clip((self.x + step).astype(self.x.dtype)))

@@ -1,5 +1,6 @@
 """A progress bar that appears only on long work, in a terminal or a notebook."""
 
+import sys
 import time
 from typing import Any, Self
 
@@ -10,15 +11,17 @@ class Progress:
     """`show` is True, False, or None for "when someone is watching"."""
 
     def __init__(self, total: int | None, unit: str, show: bool | None) -> None:
-        self._options = {"total": total, "unit": unit, "disable": None if show is None else False}
-        self._due = float("inf") if show is False else time.monotonic() + DELAY * (show is None)
+        self._total, self._unit, self._show = total, unit, show
+        self._began: float | None = None
         self._bar: Any = None
 
     def update(self, done: int, cost: float | None = None) -> None:
         if self._bar is None:
-            if time.monotonic() < self._due:
+            self._began = self._began or time.monotonic()  # so compiling does not count
+            is_due = self._show is None and time.monotonic() - self._began >= DELAY
+            if not (self._show or is_due):
                 return
-            self._bar = _new_bar(initial=done, **self._options)
+            self._bar = _new_bar(done, self._total, self._unit, bool(self._show))
         if cost is not None:
             self._bar.set_postfix_str(f"cost={cost:.7g}", refresh=False)
         self._bar.update(done - self._bar.n)
@@ -31,11 +34,10 @@ class Progress:
             self._bar.close()
 
 
-def _new_bar(disable: bool | None, **options: Any) -> Any:
-    import sys
-
+def _new_bar(done: int, total: int | None, unit: str, is_forced: bool) -> Any:
     from tqdm import tqdm
 
     # A notebook's stream is no terminal, but shows a text bar well and needs no widgets.
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-    return tqdm(disable=False if in_notebook else disable, unit_scale=True, **options)
+    disable = False if is_forced or in_notebook else None
+    return tqdm(initial=done, total=total, unit=unit, unit_scale=True, disable=disable)

@@ -10,9 +10,9 @@ from jaxgd.descent.kinks import is_minimum_at_kink
 from jaxgd.descent.local import Local, from_hessian, from_normal_equations, is_finite
 from jaxgd.descent.probes import LADDER, RATIO, Course, Probe, Prober
 from jaxgd.methods.plan import FEW
-from jaxgd.methods.tolerance import digits, extent, shortfall, unnoticed
+from jaxgd.methods.tolerance import digits, extent, overshoot, shortfall, travelled, weakness
 from jaxgd.problem.least_squares import LeastSquares
-from jaxgd.problem.objective import Objective
+from jaxgd.problem.objective import Objective, value
 
 MAX_PROBED = 8  # doubtful directions; each may take 40 evaluations
 CHEAP_HESSIAN = 10**7  # numbers computed; beyond it, first try to settle the matter with less
@@ -47,7 +47,7 @@ def examine(
     """The verdict at `x`. Unless `thorough`, a point that is plainly short is not looked into."""
     with np.errstate(all="ignore"):
         local = _survey(objective, x, start, thorough, dense)
-        left = shortfall(x, local.step, local.cost, local.stiffness, start, objective.eps)
+        left = _left(objective, x, start, local)
         finding = Finding(Kind.SHORT, x, local, left)
         if not is_finite(local):
             return replace(finding, kind=Kind.NOT_FINITE)
@@ -56,7 +56,7 @@ def examine(
             return replace(finding, kind=Kind.UNBOUNDED, involved=(int(np.abs(x).argmax()),))
         if not thorough and left.max() > 1 and not objective.traits.kinked:
             return finding
-        finding = _smooth_verdict(Prober(objective, x, local), finding, start)
+        finding = _smooth_verdict(Prober(objective, x, local, start), finding)
         has_underflowed = abs(local.cost) < float(limits.tiny) ** 0.8 and objective.traits.fading
         if finding.kind == Kind.SHORT and has_underflowed:
             return Finding(Kind.PLATEAU, x, local, left, involved=_involved(local.step, local))
@@ -64,6 +64,20 @@ def examine(
         if may_be_kink and not local.rough and is_minimum_at_kink(objective, x, start, local.cost):
             return Finding(Kind.MINIMUM, x, local, left, at_kink=True)
         return finding
+
+
+def _left(objective: Objective, x: np.ndarray, start: np.ndarray, local: Local) -> np.ndarray:
+    """If the step lands on zero to rounding, the minimum is there, and less nearness will do."""
+    eps, stiffness = objective.eps, local.stiffness
+    lands = extent(x + local.step, stiffness) <= 1e3 * eps * extent(x, stiffness)
+    zero = eps**0.5 if lands and not isinstance(objective, LeastSquares) else 0
+    return shortfall(x, local.step, local.cost, stiffness, start, eps, zero)
+
+
+def proved_at_kink(objective: Objective, x: np.ndarray) -> Finding:
+    """The finding at a point that a method has itself proved to be a minimum."""
+    cost, zeros = float(objective.fetch(value, x)), np.zeros(len(x))
+    return Finding(Kind.MINIMUM, x, Local(cost, zeros, zeros > 0, zeros, zeros), zeros, at_kink=True)
 
 
 def _survey(
@@ -77,48 +91,74 @@ def _survey(
     return from_hessian(objective, x) if len(x) <= dense else krylov.from_products(objective, x)
 
 
-def _smooth_verdict(prober: Prober, finding: Finding, start: np.ndarray) -> Finding:
-    local, objective = prober.local, prober.objective
-    if finding.left.max() > 1 or local.rough:
+def _smooth_verdict(prober: Prober, finding: Finding) -> Finding:
+    if finding.left.max() > 1 or prober.local.rough:
         return _look_ahead(prober, finding)
+    finding = replace(finding, kind=Kind.MINIMUM)
+    for test in (_test_doubtful_directions, _test_weak_entries, _test_beyond_the_step):
+        finding = test(prober, finding)
+        if finding.kind != Kind.MINIMUM:
+            break
+    return finding
 
-    step, valley = local.step.copy(), list[int]()
-    size = max(extent(finding.x, local.stiffness), abs(local.cost) ** 0.5) or 1.0
+
+def _test_doubtful_directions(prober: Prober, finding: Finding) -> Finding:
+    """Each may be a way down, a flat valley, or a valley whose curvature the Hessian lost."""
+    local, x = prober.local, prober.x
+    if not local.doubtful:
+        return finding
+    step, valley = local.step.copy(), set[int]()
+    # Towards a flat minimum at zero, such as x**4 has, each probe finds a little more for ever.
+    near_zero = digits(prober.objective.eps) * travelled(x, prober.start, local.stiffness)
+    size = max(extent(x, local.stiffness), abs(local.cost) ** 0.5) or 1.0
     for i, unit in enumerate(local.doubtful[:MAX_PROBED]):
         direction, involved = size * unit, _involved(unit, local)
         sides = _both_ways(prober, direction)
+        if sides[-1].falls and np.all(np.abs([x, sides[-1].x]) <= near_zero):
+            continue
         if sides[-1].falls:
             kind = Kind.SADDLE if i < local.negative or not _slopes(prober, sides[-1]) else None
             found = _after_fall(finding, sides[-1], involved, kind)
             return replace(found, ill_conditioned=found.kind == Kind.SHORT)
-        curvature = _steady_curvature(prober, direction, sides)
         if _is_against_kink(prober, direction):
-            return finding
-        if curvature is None:
-            valley += involved
+            return replace(finding, kind=Kind.SHORT)
+        if (curvature := _steady_curvature(prober, direction, sides)) is None:
+            valley.update(involved)
         else:
             step -= direction * (local.gradient @ direction) / curvature
-    left = shortfall(finding.x, step, local.cost, local.stiffness, start, objective.eps)
-    if left.max() > 1:
-        found = replace(finding, local=replace(local, step=step), left=left, ill_conditioned=True)
-        return replace(found, better=prober.moved(step))
+    longer = replace(local, step=step)
+    if (left := _left(prober.objective, x, prober.start, longer)).max() > 1:
+        return Finding(Kind.SHORT, x, longer, left, prober.moved(step), ill_conditioned=True)
+    return replace(finding, involved=tuple(sorted(valley)))
 
-    for index, reach in _weak_entries(prober):
-        direction = reach * (np.arange(len(step)) == index)
+
+def _test_weak_entries(prober: Prober, finding: Finding) -> Finding:
+    """A parameter with next to no curvature may be on a plateau, or simply be of no account."""
+    traits, valley = prober.objective.traits, set(finding.involved)
+    weak, reach = _weak_entries(prober)
+    # Several may have an effect only together, as in a product.
+    signs = np.random.default_rng(0).choice([-1, 1], (3, weak.size)) if weak.size > 1 else []
+    for pattern in [1, *signs] if weak.size > 1 else []:
+        direction = np.zeros_like(reach)
+        direction[weak] = pattern * reach[weak]
+        if (probe := _both_ways(prober, direction)[-1]).falls and not _slopes(prober, probe):
+            return _after_fall(finding, probe, tuple(sorted(weak.tolist())), Kind.PLATEAU)
+    for index in weak[:MAX_PROBED].tolist():
+        direction = reach * (np.arange(len(reach)) == index)
         sides = _both_ways(prober, direction)
         if sides[-1].falls:
             kind = None if _slopes(prober, sides[-1]) else Kind.PLATEAU
             return _after_fall(finding, sides[-1], (index,), kind)
         if _is_against_kink(prober, direction):
-            return finding
-        courses = {side.course for side in sides}
-        is_exact_zero = local.cost == 0 and not objective.traits.fading
-        is_unread = courses == {Course.LEVEL} and prober.is_unread(index)
-        if Course.LEVEL in courses and not (is_exact_zero or is_unread):
+            return replace(finding, kind=Kind.SHORT)
+        levels = sum(side.course == Course.LEVEL for side in sides)
+        is_exact_zero = prober.local.cost == 0 and not traits.fading
+        is_harmless = is_exact_zero or (levels == 2 and prober.is_unread(index))
+        if (levels or traits.jumps) and not is_harmless:
             return replace(finding, kind=Kind.PLATEAU, involved=(index,))
-        if Course.LEVEL in courses or min(side.length for side in sides) > 1e-2:
-            valley.append(index)
-    return _confirm(prober, replace(finding, involved=tuple(sorted(set(valley)))))
+        if levels or min(side.length for side in sides) > 1e-2:
+            valley.add(index)
+    return replace(finding, involved=tuple(sorted(valley)))
 
 
 def _look_ahead(prober: Prober, finding: Finding) -> Finding:
@@ -135,19 +175,18 @@ def _look_ahead(prober: Prober, finding: Finding) -> Finding:
     return replace(finding, better=probe.x) if probe.falls else finding
 
 
-def _confirm(prober: Prober, finding: Finding) -> Finding:
+def _test_beyond_the_step(prober: Prober, finding: Finding) -> Finding:
     """A tiny step proves little at an inflection, such as x**3 has. The cost must rise past it."""
     local, traits = prober.local, prober.objective.traits
-    minimum = replace(finding, kind=Kind.MINIMUM)
     proved = traits.degree <= (1 if isinstance(prober.objective, LeastSquares) else 2)
     gain = -local.gradient @ local.step
     if proved or not gain > 0:
-        return minimum
-    length = max(16, (200 * prober.noise(finding.x) / gain) ** 0.5)
+        return finding
+    length = overshoot(gain, prober.noise(finding.x))
+    if not prober.slope(prober.moved(length * local.step), local.step) < 0:
+        return finding
     probe = prober.climb(local.step, np.array([length]))
-    if not probe.falls:
-        return minimum
-    return _after_fall(finding, probe, _involved(local.step, local), Kind.SADDLE)
+    return _after_fall(finding, probe, _involved(local.step, local), Kind.SADDLE) if probe.falls else finding
 
 
 def _both_ways(prober: Prober, direction: np.ndarray) -> list[Probe]:
@@ -190,17 +229,12 @@ def _steady_curvature(prober: Prober, direction: np.ndarray, sides: list[Probe])
     return second if abs(first - second) < second / 20 else None
 
 
-def _weak_entries(prober: Prober) -> list[tuple[int, float]]:
-    """Entries with so little curvature that it may be fading away, each with a natural length."""
+def _weak_entries(prober: Prober) -> tuple[np.ndarray, np.ndarray]:
+    """The entries whose curvature may be fading away, steepest first, and all natural lengths."""
     x, local, objective = prober.x, prober.local, prober.objective
-    floor = unnoticed(x, local.cost, local.stiffness, objective.eps)
-    excused = (np.abs(local.step) > digits(objective.eps) * np.abs(x)) | (floor > 1e3 * np.abs(x))
-    fading = excused & (np.abs(x + local.step) > np.abs(x) / 2) & objective.traits.fading
-    weak = np.flatnonzero(~local.held & ((local.stiffness == 0) | fading))
-    weak = weak[np.argsort(-np.abs(local.gradient[weak]), kind="stable")][:MAX_PROBED]
-    return [
-        (int(i), float(abs(x[i]) or 1 if floor[i] == 0 else max(abs(x[i]), floor[i]))) for i in weak
-    ]
+    weak, reach = weakness(x, local.step, local.cost, local.stiffness, objective.eps)
+    indices = np.flatnonzero(~local.held & ((local.stiffness == 0) | (weak & objective.traits.fading)))
+    return indices[np.argsort(-np.abs(local.gradient[indices]), kind="stable")], reach
 
 
 def _involved(direction: np.ndarray, local: Local) -> tuple[int, ...]:

@@ -35,7 +35,6 @@ def check_gradient(
     >>> report.ok, report.cause, report.autodiff, report.analytic
     (False, 'factor', 6.0, 3.0)
     """
-    refuse_tracers("check_gradient", [params, args])
     if gradient is not None:
         require_callable(gradient, "gradient", "gradient(params, *args)")
     problem = build_problem(cost, params, args)

@@ -26,7 +26,7 @@ CURES = {
     "from zero.",
     "pow": "A fractional power needs a positive base. Use bounds=, or add a tiny constant to it.",
     "div": "It divides by zero. Start elsewhere, or keep the divisor from zero with bounds=.",
-    "exp": "It overflows. Scale the data, start nearer, or use jnp.logaddexp or jax.nn.logsumexp.",
+    "exp": "It overflows. Scale the data, start nearer, or use jnp.logaddexp or jax.nn.sigmoid.",
     "gather": "An index is out of range.",
 }
 CURES["rsqrt"] = CURES["std"] = CURES["sqrt"]
@@ -40,10 +40,8 @@ def locate_not_finite(problem: Problem, x: np.ndarray) -> str:
     """An account, to follow "At the start, ", of why the cost or its gradient is not finite."""
     function, layout = problem.objective.function, problem.layout
     program = function.program
-    values = program.slots([*layout.leaves(x), *function.data])
+    values = program.values([*layout.leaves(x), *function.data])
     names = dict(zip(program.inputs, [*layout.leaf_names, *problem.trace.data_names]))
-    for op in program.ops:
-        values.update(zip(op.outputs, op(*(values[slot] for slot in op.inputs))))
     makers = {slot: op for op in program.ops for slot in op.outputs}
 
     def account(slot: int, subject: str) -> tuple[str, Op | None]:
@@ -59,8 +57,8 @@ def locate_not_finite(problem: Problem, x: np.ndarray) -> str:
 
     output = program.outputs[0]
     if _is_bad(values[output]):
-        text, op = account(output, "the cost is not finite")
-        return f"{text} {_cure(op) if op else 'Drop or fill the missing values.'}".strip()
+        text, maker = account(output, "the cost is not finite")
+        return f"{text} {_cure(maker) if maker else 'Drop or fill the missing values.'}".strip()
 
     found = _first_bad_cotangent(program, values, len(layout.shapes))
     if found is None:

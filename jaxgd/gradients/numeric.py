@@ -34,6 +34,9 @@ class Differences:
         self.cost = float(self.sides(np.zeros(len(directions)))[0, 0])
         # How far along each direction x itself extends.
         self.size = np.abs(directions * x).max(1) / np.abs(directions).max(1) ** 2
+        # A size that the cost cannot feel, such as 1e-17 for zero, is no guide to a step.
+        change = np.abs(self.sides(self.size / 8) - self.cost).max(0)
+        self.unit = np.where(change <= objective.eps**0.5 * abs(self.cost), np.maximum(self.size, 1), self.size)
 
     def sides(self, lengths: np.ndarray) -> np.ndarray:
         arguments = self.x, self.directions, lengths.astype(self.x.dtype)
@@ -41,7 +44,7 @@ class Differences:
 
     def lengths_for(self, share: float) -> np.ndarray:
         """About how far to go along each direction for the cost to change by `share` of itself."""
-        lengths = share**0.5 * np.where(self.size > 0, self.size, 1)
+        lengths = share**0.5 * self.unit
         if self.cost == 0:
             return lengths
         for _ in range(8):
@@ -54,8 +57,8 @@ class Differences:
 
     def slopes(self) -> Slopes:
         """Central differences on a ladder of steps, extrapolated, at the step of least error."""
-        eps, unit = self.objective.eps, np.where(self.size > 0, self.size, 1)
-        first = np.clip(self.lengths_for(1e3 * eps), 16 * eps * self.size, eps**0.5 * unit)
+        eps = self.objective.eps
+        first = np.clip(self.lengths_for(1e3 * eps), 16 * eps * self.size, eps**0.5 * self.unit)
         # Powers of two, so that x + step is exact.
         steps = 2.0 ** np.round(np.log2(first)) * 4.0 ** np.arange(RUNGS)[:, None]
         ahead, behind = np.stack([self.sides(step) for step in steps], 1)
@@ -66,7 +69,7 @@ class Differences:
         rounding = 4 * eps * level / steps
         errors = np.maximum(np.maximum(gaps[:-1], gaps[1:] / 256), rounding[:-3])
         values, errors = extrapolated[:-2], np.nan_to_num(errors, nan=np.inf)
-        # A long step may look steady because it spans the whole feature. It must agree with shorter.
+        # A long step may look steady because it spans the whole feature, so it must agree.
         agrees = np.ones_like(values, bool)
         for rung in range(3, len(values)):
             slack = 100 * np.max(errors[rung - 3 : rung], 0)

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxgd.methods.contract import Method
+from jaxgd.methods.contract import Method, State
+from jaxgd.methods.linear import generic
 from jaxgd.methods.secant import SecantMethod
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.objective import Objective
+
+NUDGE = 1e-3  # of a parameter's natural step
 
 
 @jax.tree_util.register_dataclass
@@ -17,8 +21,18 @@ class BFGS(SecantMethod):
     patience = 50
     margin = 1e-3
 
-    def first_model(self, x: Array, rate: Array) -> Array:
-        return rate * jnp.eye(x.size, dtype=x.dtype)
+    def init(self, objective: Objective, x: Array) -> State:
+        if objective.traits.kinked:
+            # Exactly on a kink the gradient may not point downhill, so begin just beside it.
+            cost, gradient = objective.value_and_grad(x)
+            reach = jnp.fmin(jnp.abs(cost / gradient) / x.size, jnp.abs(x).max() + jnp.all(x == 0))
+            x = objective.clip(x + (NUDGE * reach * generic(x)).astype(x.dtype))
+        return super().init(objective, x)
+
+    def first_model(self, cost: Array, gradient: Array, rate: Array) -> Array:
+        # Each parameter's slope gives its units. A guess that is too large is soon unlearnt.
+        own = (jnp.abs(cost) / gradient.size / gradient**2).astype(gradient.dtype)
+        return jnp.diag(jnp.where(jnp.isfinite(own) & (own > 0), own, rate))
 
     def times(self, model: Array, learnt: Array, gradient: Array) -> Array:
         return model @ gradient

@@ -33,5 +33,9 @@ class Method:
         """The next state, and the cost before the step."""
         raise NotImplementedError
 
+    def has_proof(self, state: State) -> Array:
+        """Whether it has shown a minimum at a kink, by more than the verdict could see there."""
+        return False
+
     def learning_rate(self, state: State) -> float | None:
         return None

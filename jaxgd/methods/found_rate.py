@@ -21,7 +21,7 @@ class FoundRate(SecantMethod):
     patience = 1000
     margin = 1e-5
 
-    def first_model(self, x: Array, rate: Array) -> Array:
+    def first_model(self, cost: Array, gradient: Array, rate: Array) -> Array:
         return rate
 
     def times(self, model: Array, learnt: Array, gradient: Array) -> Array:

@@ -34,9 +34,9 @@ class LBFGS(SecantMethod):
     patience = 200
     margin = 1e-2
 
-    def first_model(self, x: Array, rate: Array) -> Pairs:
-        ring = jnp.zeros((self.memory + 1, x.size), x.dtype)
-        return Pairs(ring, ring, jnp.ones(self.memory + 1, x.dtype), jnp.full_like(x, rate))
+    def first_model(self, cost: Array, gradient: Array, rate: Array) -> Pairs:
+        ring = jnp.zeros((self.memory + 1, gradient.size), gradient.dtype)
+        return Pairs(ring, ring, jnp.ones_like(ring[:, 0]), jnp.full_like(gradient, rate))
 
     def times(self, model: Pairs, learnt: Array, gradient: Array) -> Array:
         """The two-loop recursion."""

@@ -10,7 +10,6 @@ from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
 SUFFICIENT = 1e-4  # the usual share of the predicted decrease that a step must deliver
-CROSSING = 1e-5  # of the full step
 MAX_TRIALS = 60  # enough to find the scale of any float, and then bisect onto a kink
 
 
@@ -48,11 +47,8 @@ def line_search(
         slope = jnp.sum(jnp.where(x == unclipped, gradient * direction, 0))
         fell = cost <= here.cost + SUFFICIENT * jnp.minimum(jnp.vdot(here.gradient, x - here.x), 0)
         level = (cost <= here.cost + noise) & (slope <= -0.8 * first_slope)
-        if objective.traits.kinked:  # a tiny step over a kink, which is how a method learns of it
-            level |= (cost <= here.cost - CROSSING * first_slope) & (length <= CROSSING)
-        fell &= here.cost - cost > noise
-        good = (fell | level) & ((cost <= best.cost + noise) | (low == 0))
-        good &= jnp.isfinite(cost + slope)
+        fell &= here.cost - cost > noise * (not objective.traits.kinked)
+        good = (fell | level) & (cost <= best.cost + noise) & jnp.isfinite(cost + slope)
 
         low, high = jnp.where(good, length, low), jnp.where(good, high, length)
         # Strides that double each time cross any scale in a few trials.
@@ -66,7 +62,7 @@ def line_search(
             high,
             jnp.where(jnp.isinf(high), length * stride, jnp.where(low > 0, between, shrunk)),
             trials + 1,
-            (good & (slope >= flatten * first_slope)) | (high - low <= 1e-3 * low),
+            (good & (slope >= flatten * first_slope)) | (high - low <= 1e-3 * low) | (~good & jnp.all(x == here.x)),
         )
 
     zero = jnp.zeros((), here.x.dtype)

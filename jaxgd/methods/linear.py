@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
@@ -44,6 +45,11 @@ def unit_diagonal(matrix: Array, stiffness: Array, held: Array) -> tuple[Array, 
     unit = jnp.where(live, lax.rsqrt(jnp.where(live, stiffness, 1)), 0)
     scaled = jnp.where(live[:, None] & live, matrix * unit[:, None] * unit, 0)
     return scaled + jnp.diag(~live).astype(scaled.dtype), unit
+
+
+def generic(like: Array) -> np.ndarray:
+    """A fixed vector of entries up to 1 that shares no symmetry with any cost."""
+    return np.cos(np.arange(like.size) * 2.4 + 0.3).astype(like.dtype)
 
 
 def least_shift(size: int, eps: float) -> float:

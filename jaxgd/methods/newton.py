@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.line_search import Point, downhill, line_search
-from jaxgd.methods.linear import cholesky, least_shift, unit_diagonal
+from jaxgd.methods.linear import cholesky, generic, least_shift, unit_diagonal
 from jaxgd.methods.tolerance import cost_noise, extent, shortfall
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
@@ -36,32 +36,37 @@ class Newton(Method):
         return State(x, memory=Memory(x, np.asarray(FIRST_SHIFT, x.dtype), np.int32(0)))
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
-        x, (start, last_shift, idle), eps = state.x, state.memory, objective.eps
-        cost, gradient, hessian = objective.derivatives(x)
-        held = objective.held(x, gradient)
-        gradient = jnp.where(held, 0, gradient)
-        hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
-        stiffness = jnp.abs(jnp.diag(hessian))
-        noise = cost_noise(x, cost, stiffness, eps)
+        return advance(objective, state)[:2]
 
-        # Where there is no curvature, assume enough to move a parameter by its own size.
-        slope = jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x))
-        assumed = jnp.where(stiffness > 0, 0, jnp.where(slope > 0, slope, jnp.abs(hessian).max(1)))
-        scaled, unit = unit_diagonal(hessian + jnp.diag(assumed), stiffness + assumed, held)
-        step, escape, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
-        # On a ridge of symmetry the gradient leads to the saddle and never off it.
-        gain, travelled = -jnp.vdot(gradient * unit, step), extent(x - start, stiffness)
-        at_saddle = (shift > eps**0.5) & (gain <= noise + 1e-6 * travelled**2)
-        reach = jnp.maximum(jnp.abs(cost) ** 0.5, travelled)
-        escape *= jnp.where(jnp.vdot(gradient * unit, escape) > 0, -1, 1) * (reach + (reach == 0))
-        direction = downhill(objective, x, unit * jnp.where(at_saddle, step + escape, step))
 
-        new, length = line_search(objective, Point(x, cost, gradient), direction, noise, FLATTEN)
-        arrived = jnp.all(shortfall(x, direction, cost, stiffness, start, eps) <= 0.1)
-        idle = jnp.where(new.cost < cost - noise, 0, idle + 1)
-        done = arrived | (length == 0) | (idle >= PATIENCE)
-        shift = jnp.where(shift > least_shift(x.size, eps), shift, last_shift)
-        return State(new.x, done, Memory(start, shift, idle)), cost
+def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
+    """The next state, the cost before the step, and the full Newton step."""
+    x, (start, last_shift, idle), eps = state.x, state.memory, objective.eps
+    cost, gradient, hessian = objective.derivatives(x)
+    held = objective.held(x, gradient)
+    gradient = jnp.where(held, 0, gradient)
+    hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
+    stiffness = jnp.abs(jnp.diag(hessian))
+    noise = cost_noise(x, cost, stiffness, eps)
+
+    # Where there is no curvature, assume enough to move a parameter by its own size.
+    slope = jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x))
+    assumed = jnp.where(stiffness > 0, 0, jnp.where(slope > 0, slope, jnp.abs(hessian).max(1)))
+    scaled, unit = unit_diagonal(hessian + jnp.diag(assumed), stiffness + assumed, held)
+    step, escape, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
+    # On a ridge of symmetry the gradient leads to the saddle and never off it.
+    gain, travelled = -jnp.vdot(gradient * unit, step), extent(x - start, stiffness)
+    at_saddle = (shift > eps**0.5) & (gain <= noise + 1e-6 * travelled**2)
+    reach = jnp.maximum(jnp.abs(cost) ** 0.5, travelled)
+    escape *= jnp.where(jnp.vdot(gradient * unit, escape) > 0, -1, 1) * (reach + (reach == 0))
+    direction = downhill(objective, x, unit * jnp.where(at_saddle, step + escape, step))
+
+    new, length = line_search(objective, Point(x, cost, gradient), direction, noise, FLATTEN)
+    arrived = jnp.all(shortfall(x, direction, cost, stiffness, start, eps) <= 0.1)
+    idle = jnp.where(new.cost < cost - noise, 0, idle + 1)
+    done = arrived | (length == 0) | (idle >= PATIENCE)
+    shift = jnp.where(shift > least_shift(x.size, eps), shift, last_shift)
+    return State(new.x, done, Memory(start, shift, idle)), cost, direction
 
 
 def _shifted_solve(matrix: Array, b: Array, last: Array, eps: float) -> tuple[Array, Array, Array]:
@@ -70,13 +75,12 @@ def _shifted_solve(matrix: Array, b: Array, last: Array, eps: float) -> tuple[Ar
     Also returns a unit vector that leans to the most negative curvature, and the shift.
     """
     size = len(b)
-    generic = np.cos(np.arange(size) * 2.4 + 0.3).astype(b.dtype)  # shares no symmetry of a cost
 
     def attempt(previous: tuple[Array, ...]) -> tuple[Array, ...]:
         shift = previous[0]
         shift = jnp.where(shift < 0, least_shift(size, eps), jnp.maximum(4 * shift, last / 16))
         solve, definite = cholesky(matrix + shift * jnp.eye(size, dtype=b.dtype))
-        return shift, definite | ~jnp.isfinite(shift), solve(b), solve(generic)
+        return shift, definite | ~jnp.isfinite(shift), solve(b), solve(generic(b))
 
     start = (-jnp.ones((), b.dtype), False, b, b)
     shift, _, step, escape = lax.while_loop(lambda tried: ~tried[1], attempt, start)

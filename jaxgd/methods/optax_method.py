@@ -1,6 +1,5 @@
 """Any optax optimiser or schedule as a method."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from jaxgd.problem.program import Traced, trace
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OptaxMethod(Method):
-    """The optimiser's `init` and `update`, traced as a cost is, so an equal one compiles nothing."""
+    """The optimiser's two functions, traced as a cost is, so an equal one compiles nothing."""
 
     traced_init: Traced
     traced_step: Traced
@@ -38,8 +37,9 @@ class OptaxMethod(Method):
 
 
 def is_optimiser(value: Any) -> bool:
-    # optax is slow to import, and whoever holds one of its optimisers has imported it.
-    return "optax" in sys.modules and isinstance(value, sys.modules["optax"].GradientTransformation)
+    return all(callable(getattr(value, part, None)) for part in ("init", "update")) and (
+        not isinstance(value, Method | type)
+    )
 
 
 def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array) -> OptaxMethod:
@@ -57,7 +57,10 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
 
         cost, flat_gradient = objective.value_and_grad(x)
         params, gradient = layout.tree(x), layout.tree(flat_gradient)
-        updates, new = optax.with_extra_args_support(make(rate)).update(
+        optimiser = make(rate)
+        if isinstance(optimiser, optax.GradientTransformation):
+            optimiser = optax.with_extra_args_support(optimiser)
+        updates, new = optimiser.update(
             gradient, memory, params, value=cost, grad=gradient, value_fn=value_fn
         )
         new = jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), new, memory)

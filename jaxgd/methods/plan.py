@@ -11,6 +11,7 @@ from jaxgd.methods.found_rate import FoundRate
 from jaxgd.methods.lbfgs import LBFGS
 from jaxgd.methods.newton import Newton
 from jaxgd.methods.optax_method import from_optax, is_optimiser
+from jaxgd.methods.smoothing import Smoothing
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
@@ -28,14 +29,15 @@ class Stage(NamedTuple):
 
 
 def default_plan(objective: Objective) -> list[Stage]:
-    size, kinked = objective.layout.size, objective.traits.kinked
-    at_kinks = [Stage(BFGS(), 2000 + 100 * size)] if kinked else []
-    if size <= FEW:
-        # Newton's method crawls along a kink, so it gets only a short try when there may be one.
-        return [Stage(Newton(), 30), *at_kinks, Stage(Newton(), 500)] if kinked else plan(Newton())
-    if size <= DENSE:
-        return [Stage(LBFGS(), 1000 + 10 * size), *at_kinks, Stage(Newton(), 200)]
-    return plan(LBFGS())
+    size, traits = objective.layout.size, objective.traits
+    if size > DENSE:
+        return plan(LBFGS())
+    if not traits.kinked:
+        return plan(Newton()) if size <= FEW else [Stage(LBFGS(), 20 * size), Stage(Newton(), 200)]
+    # A smooth method crawls along a kink, but the minimum may well lie away from all of them.
+    first = Stage(Newton(), 30) if size <= FEW else Stage(LBFGS(), 500)
+    rounded = [Stage(Smoothing(), 300)] if traits.corners and objective.formula is None else []
+    return [first, *rounded, Stage(BFGS(), 2000 + 100 * min(size, FEW)), Stage(Newton(), 200)]
 
 
 def plan(method: Method) -> list[Stage]:
@@ -55,7 +57,7 @@ def check_method(method: Any, size: int) -> None:
     call = f" Call it: {method.__name__}(...)." if hasattr(method, "__name__") else ""
     raise InputTypeError(
         "method must be jaxgd.gradient_descent(rate), jaxgd.newton(), jaxgd.bfgs(), jaxgd.lbfgs(), "
-        f"or an optax optimiser or schedule, not {method!r}.{call} Leave it out to let jaxgd choose."
+        f"or an optax optimiser or schedule, not {method!r}.{call} Without it, jaxgd chooses."
     )
 
 

@@ -13,6 +13,9 @@ from jaxgd.problem.objective import Objective
 FLATTEN = 0.9  # the usual choice: most first trials pass
 
 
+CAUTION = 1e-2  # of the first guess at a step; one that is too long may leave the nearest basin
+
+
 class Memory(NamedTuple):
     start: Array
     cost: Array
@@ -28,7 +31,7 @@ class SecantMethod(Method):
     patience: ClassVar[int]  # steps in a row with no fall that the cost can show
     margin: ClassVar[float]  # a model may understate the distance left, so aim well inside it
 
-    def first_model(self, x: Array, rate: Array) -> Any:
+    def first_model(self, cost: Array, gradient: Array, rate: Array) -> Any:
         raise NotImplementedError
 
     def times(self, model: Any, learnt: Array, gradient: Array) -> Array:
@@ -46,31 +49,29 @@ class SecantMethod(Method):
         # A first step that would take the cost to zero, but not beyond the size of x.
         norm = jnp.linalg.norm(jnp.where(objective.held(x, gradient), 0, gradient))
         reach = jnp.minimum(jnp.abs(cost) / norm, jnp.maximum(jnp.linalg.norm(x), 1))
-        rate = jnp.where(norm > 0, jnp.where(reach > 0, reach, 1) / norm, 1).astype(x.dtype)
-        zero = jnp.int32(0)
-        return State(x, memory=Memory(x, cost, gradient, zero, zero, self.first_model(x, rate)))
+        rate = jnp.where(norm > 0, CAUTION * jnp.where(reach > 0, reach, 1) / norm, 1)
+        model, zero = self.first_model(cost, gradient, rate.astype(x.dtype)), jnp.int32(0)
+        return State(x, memory=Memory(x, cost, gradient, zero, zero, model))
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
         x, (start, cost, gradient, idle, learnt, model) = state.x, state.memory
-        held = objective.held(x, gradient)
+        kinked, held = objective.traits.kinked, objective.held(x, gradient)
         free_gradient = jnp.where(held, 0, gradient)
         direction = jnp.where(held, 0, -self.times(model, learnt, free_gradient))
         direction = downhill(objective, x, direction)
 
         # Along a kink the model's curvature grows without end, and says nothing about rounding.
-        stiffness = jnp.broadcast_to(1 / self.diagonal(model), x.shape)
-        stiffness *= not objective.traits.kinked
+        stiffness = jnp.broadcast_to(0 if kinked else 1 / self.diagonal(model), x.shape)
         noise = cost_noise(x, cost, stiffness, objective.eps)
-        here = Point(x, cost, free_gradient)
-        new, length = line_search(objective, here, direction, noise, FLATTEN)
+        new, length = line_search(objective, Point(x, cost, free_gradient), direction, noise, FLATTEN)
 
         moved, change = new.x - x, jnp.where(held, 0, new.gradient - gradient)
         valid = (jnp.vdot(moved, change) > 0) & jnp.isfinite(jnp.vdot(change, change))
         model = self.update(model, learnt, moved, change, valid)
-        left = shortfall(x, direction, cost, stiffness, start, objective.eps)
-        margin = self.margin**2 if objective.traits.kinked else self.margin
+        left = shortfall(x, direction, cost, stiffness, start, objective.eps, objective.eps)
+        arrived = jnp.all(left <= (self.margin**2 if kinked else self.margin)) & (learnt > 0)
         idle = jnp.where(new.cost < cost - noise, 0, idle + 1)
-        done = (jnp.all(left <= margin) & (learnt > 0)) | ~jnp.any(moved) | (idle >= self.patience)
+        done = arrived | ~jnp.any(moved) | (idle >= self.patience + kinked * 2 * x.size)
         gradient = jnp.where(length > 0, new.gradient, gradient)
         memory = Memory(start, new.cost, gradient, idle, learnt + valid, model)
         return State(new.x, done, memory), cost

@@ -38,7 +38,7 @@ def cost_noise(x: Array, cost: Array, stiffness: Array, eps: float) -> Array:
 
 
 def unnoticed(x: Array, cost: Array, stiffness: Array, eps: float) -> Array:
-    """For each parameter, the change that the cost could not notice. 0 where it has no curvature."""
+    """For each parameter, the change that the cost could not notice. 0 without curvature."""
     return (abs(2 * eps * cost) ** 0.5 + eps**0.8 * extent(x, stiffness)) * _per_unit(stiffness)
 
 
@@ -47,10 +47,21 @@ def _per_unit(stiffness: Array) -> Array:
     return xp.where(stiffness > 0, 1 / xp.sqrt(xp.where(stiffness > 0, stiffness, 1)), 0)
 
 
+def travelled(x: Array, start: Array, stiffness: Array) -> Array:
+    """How far each entry has come. One that started at zero takes the others' measure."""
+    overall = extent(x - start, stiffness) * _per_unit(stiffness)
+    return _xp(x, stiffness).where(start == 0, overall, abs(x - start))
+
+
 def shortfall(
-    x: Array, step: Array, cost: Array, stiffness: Array, start: Array, eps: float
+    x: Array, step: Array, cost: Array, stiffness: Array, start: Array, eps: float, zero: float = 0
 ) -> Array:
-    """Each entry of the step to the minimum, as a multiple of what counts as converged."""
+    """Each entry of the step to the minimum, as a multiple of what counts as converged.
+
+    Where the cost and all parameters go to zero together, only the way travelled gives a scale. An
+    entry within the share `zero` of it has arrived. By default that share is below any real
+    constant in SI units, since a parameter that starts at 1 may truly end at 1e-34.
+    """
     xp = _xp(x, step, stiffness)
     size, unit = abs(x), _per_unit(stiffness)
     # The floor fades as a parameter leaves zero, or a large constant in the cost would excuse all.
@@ -58,8 +69,23 @@ def shortfall(
     floor = floor * (floor / xp.where(floor > 0, size + floor, 1))
     rounding = 4 * eps * extent(x, stiffness) * unit
     allowed = xp.maximum(digits(eps) * size, xp.maximum(floor, rounding))
-    # Where the cost and all parameters go to zero together, only the way travelled gives a scale.
-    travelled = extent(x - start, stiffness) * unit
-    vanishes = abs(x + step) <= SLACK * eps * travelled
-    allowed = xp.where(vanishes, xp.maximum(allowed, eps**0.5 * travelled), allowed)
+    share = max(zero, eps**3, float(xp.finfo(x.dtype).tiny) ** 0.2)
+    vanished = share * travelled(x, start, stiffness)
+    allowed = xp.where(size <= vanished, xp.maximum(allowed, 4 * vanished), allowed)
     return xp.where(step == 0, 0, abs(step) / xp.maximum(allowed, xp.finfo(x.dtype).tiny))
+
+
+def weakness(x: Array, step: Array, cost: Array, stiffness: Array, eps: float) -> tuple[Array, Array]:
+    """Which entries pass only by the floor yet are not heading for zero, and a length for each.
+
+    Such an entry may be sliding out along a plateau.
+    """
+    xp, floor = _xp(x, step, stiffness), unnoticed(x, cost, stiffness, eps)
+    excused = (abs(step) > digits(eps) * abs(x)) | (floor > 1e3 * abs(x))
+    reach = xp.maximum(abs(x), floor)
+    return excused & (abs(x + step) > abs(x) / 2), xp.where(reach > 0, reach, 1)
+
+
+def overshoot(gain: Array, noise: Array) -> Array:
+    """How many times a step that gains so much must be taken for a rise to stand out clearly."""
+    return _xp(gain, noise).maximum(16, (200 * noise / gain) ** 0.5)

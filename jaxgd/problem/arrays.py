@@ -1,5 +1,6 @@
 """Numbers as users hold them (lists, pandas, polars, masked arrays), as plain arrays."""
 
+import itertools
 import math
 import numbers
 from typing import Any
@@ -21,10 +22,6 @@ def default_float() -> np.dtype:
 def is_table(value: Any) -> bool:
     """Whether `value` is a pandas or polars data frame."""
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
-
-
-def is_scalar(value: Any) -> bool:
-    return isinstance(value, numbers.Number | np.generic)
 
 
 def is_number_list(value: Any) -> bool:
@@ -97,6 +94,17 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
         raise InputTypeError(f"{name} must hold numbers, but holds a {type(item).__name__}.")
 
     return np.array([as_number(item) for item in array.flat]).reshape(array.shape)
+
+
+def refuse_misaligned(named: dict[str, Any]) -> None:
+    """pandas pairs rows by label and JAX by position, so the two must agree."""
+    indexes = [(n, v.index) for n, v in named.items() if hasattr(getattr(v, "index", 0), "equals")]
+    for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
+        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+            raise InputError(
+                f"{name} and {other_name} have the same row labels in different orders. Align "
+                "them with .reindex, or pass .to_numpy() to pair the rows by position."
+            )
 
 
 def first_not_finite(array: Array) -> tuple[int, ...] | None:

@@ -26,11 +26,10 @@ TUNE = {"B": 1024, "W": 4}
 @functools.lru_cache(maxsize=MAX_COMPILED)
 def proved_rows(program: Program, leaves: int) -> int:
     """The number of rows that `program` can take in blocks, or 0. Its first inputs are `leaves`."""
-    avals = [program.avals[slot] for slot in program.inputs]
-    rows = max((n for aval in avals[leaves:] for n in aval.shape), default=0)
-    if rows < MIN_ROWS or any(rows in aval.shape for aval in avals[:leaves]):
+    shapes = program.input_shapes()
+    rows = max((n for aval in shapes[leaves:] for n in aval.shape), default=0)
+    if rows < MIN_ROWS or any(rows in aval.shape for aval in shapes[:leaves]):
         return 0
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     summed, _, _ = trace(lambda *a: list(map(jnp.sum, program(*a))), *shapes, keep_rules=False)
     return rows if plan_passes(summed, rows) else 0
 

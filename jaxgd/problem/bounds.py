@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError, unknown_name
@@ -47,6 +48,11 @@ def read_bounds(bounds: Any, layout: Layout) -> Bounds | None:
     """(low, high) pairs: in a dict by name, or in a list with one for each entry."""
     if bounds is None:
         return None
+    if any(isinstance(end, jax.core.Tracer) for end in jax.tree.leaves(bounds)):
+        raise InputTypeError(
+            "bounds must be plain numbers, not traced ones. Shift or scale the parameter inside "
+            "the cost, so that its bounds are constant."
+        )
     box = np.tile(np.array([[-np.inf], [np.inf]], layout.dtype), layout.size)
     if isinstance(bounds, Mapping):
         for name, pair in _named(bounds):
@@ -102,7 +108,7 @@ def _refuse_lows_and_highs(bounds: Any, layout: Layout) -> None:
     raise InputError(
         "bounds is a tuple of two sequences, which could mean (lows, highs), as in curve_fit, or "
         "two (low, high) pairs. Write a list with a pair for each parameter. For (lows, highs) "
-        f"that is bounds={example}."
+        f"that is bounds={example}." + (f" For pairs, {list(bounds)}." if layout.size == 2 else "")
     )
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError, JaxgdError
-from jaxgd.problem.arrays import Array, default_float, is_table, to_array
+from jaxgd.problem.arrays import Array, default_float, is_table, refuse_misaligned, to_array
 from jaxgd.problem.devices import with_automatic_axes
 from jaxgd.results import trees
 
@@ -25,11 +25,7 @@ class Columns(dict):
         return self[name]
 
 
-jax.tree_util.register_pytree_with_keys(
-    Columns,
-    lambda table: ([(jax.tree_util.DictKey(key), table[key]) for key in table], tuple(table)),
-    lambda keys, values: Columns(zip(keys, values)),
-)
+trees.register_in_order(Columns, Columns)
 
 
 def numeric_columns(table: Any, name: str, masked_as_nan: bool = False) -> Columns:
@@ -78,6 +74,7 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
 
 def readings(args: Sequence[Any], names: Sequence[str]) -> Iterator[Arguments]:
     """The ways to hand `args` to a function, best first. Tracing takes the first that works."""
+    refuse_misaligned(dict(zip(names, args)))
     found = []
     has_table = any(map(is_table, jax.tree.leaves(args, is_leaf=_is_array_list)))
     for by_column in (False, True) if has_table else (False,):
@@ -91,12 +88,14 @@ def readings(args: Sequence[Any], names: Sequence[str]) -> Iterator[Arguments]:
     as_floats = [replace(a, arrays=tuple(map(_as_float, a.arrays))) for a in with_integers]
     yield from as_floats
     yield from (arguments.as_constants() for arguments in (*as_floats, *found) if arguments.arrays)
-    if any(type(arg) is tuple for arg in args):  # a shape, perhaps
+    if any(type(arg) is tuple or hasattr(arg, "to_numpy") for arg in args):
+        # As they are: a tuple may be a shape, and a cost may use a data frame's own methods.
         yield Arguments((), (), lambda _: tuple(args))
 
 
 def _read(args: Sequence[Any], names: Sequence[str], by_column: bool) -> Arguments:
-    treedefs, leaves, traced, arrays, array_names = [], [], [], [], []
+    leaves: list[Any] = []
+    treedefs, traced, arrays, array_names = [], [], [], []
     for arg, root in zip(args, names):
         leaf_names, parts, treedef = trees.flatten(arg, _is_array_list, root)
         if by_column and any(map(is_table, parts)):

@@ -29,8 +29,12 @@ def home_of(arrays: Iterable[Any], device: Any = None) -> Home:
             raise InputError("The data are sharded over a mesh, so leave out device=.")
         return NamedSharding(meshes.pop(), PartitionSpec())
     if device is not None:
-        return jax.sharding.SingleDeviceSharding(_named_device(device))
-    return jax.sharding.SingleDeviceSharding(*placed[0].device_set) if placed else None
+        return _alone(_named_device(device))
+    return _alone(*placed[0].device_set) if placed else None
+
+
+def _alone(device: Any) -> Sharding:
+    return NamedSharding(Mesh(np.array([device]), ("alone",)), PartitionSpec())
 
 
 def _named_device(device: Any) -> Any:

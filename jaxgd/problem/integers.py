@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 
 from jaxgd.problem.arrays import default_float
 from jaxgd.problem.program import Op, Program, Traced, trace
@@ -31,18 +32,12 @@ def without_overflow(traced: Traced) -> Traced:
     if all(op.outputs[0] in exact for op in risky):
         return traced
 
-    def widened(*arguments: Any) -> list[Any]:
-        values = program.slots(arguments)
-        for op in program.ops:
-            inputs = [values[slot] for slot in op.inputs]
-            free = exact.isdisjoint(op.outputs) and op.name in GROWING | SHIFTING | CARRYING
-            with jax.extend.source_info_util.user_context(op.source.traceback):
-                results = _apply_widened(op, inputs, program) if free else op(*inputs)
-            values.update(zip(op.outputs, results))
-        return [values[slot] for slot in program.outputs]
+    def apply(op: Op, inputs: list[Any]) -> list[Any]:
+        free = exact.isdisjoint(op.outputs) and op.name in GROWING | SHIFTING | CARRYING
+        with source_info_util.user_context(op.source.traceback):
+            return _apply_widened(op, inputs, program) if free else op(*inputs)
 
-    avals = [program.avals[slot] for slot in program.inputs]
-    new, closed_over, _ = trace(widened, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals))
+    new, closed_over, _ = trace(lambda *a: program.run(a, apply), *program.input_shapes())
     return replace(traced, program=new, data=(*traced.data, *closed_over))
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.blocks import in_blocks
+from jaxgd.problem.guards import guarded
 from jaxgd.problem.objective import Objective
 
 UNROLLED_COLUMNS = 8  # up to here, a sum for each pair of columns beats a matrix product
@@ -69,21 +70,24 @@ class LeastSquares(Objective):
         if self.traits.reverse_only:
             residuals, pull_back = jax.vjp(self.residuals, x)
             transposed = jax.linear_transpose(lambda r: pull_back(r)[0], residuals)
-            return residuals, _defined(jax.vmap(lambda v: transposed(v)[0])(directions))
+            return residuals, jax.vmap(lambda v: transposed(v)[0])(directions)
         leaves = self.layout.leaves(x)
         if basis is None and x.size == len(leaves) <= UNROLLED_COLUMNS:
             # One parameter at a time, so that JAX drops the terms that do not hold it.
             def column(i: int) -> Array:
                 def of_one(leaf: Array) -> Array:
-                    return self.function(*leaves[:i], leaf, *leaves[i + 1 :])[0]
+                    return guarded(self.function, [*leaves[:i], leaf, *leaves[i + 1 :]])[0]
 
                 return jax.jvp(of_one, (leaves[i],), (jnp.ones_like(leaves[i]),))[1]
 
-            return self.residuals(x), [_defined(column(i)) for i in range(x.size)]
-        residuals, push = jax.linearize(self.residuals, x)
-        if x.size <= UNROLLED_COLUMNS:
-            return residuals, [_defined(push(direction)) for direction in directions]
-        return residuals, _defined(jax.vmap(push)(directions))
+            return self.residuals(x), [column(i) for i in range(x.size)]
+
+        def push(direction: Array) -> Array:
+            tangents = self.layout.leaves(direction)
+            return jax.jvp(lambda *a: guarded(self.function, a)[0], leaves, tangents)[1]
+
+        columns = jax.vmap(push)(directions) if x.size > UNROLLED_COLUMNS else None
+        return self.residuals(x), list(map(push, directions)) if columns is None else columns
 
     def normal_equations(self, x: Array, basis: Array = None) -> tuple[Array, Array, Array]:
         """The cost, Jᵀr and JᵀJ, with J the Jacobian along the rows of `basis`."""
@@ -102,11 +106,6 @@ class LeastSquares(Objective):
             return self._total(residuals), gradient.astype(x.dtype), gram.astype(x.dtype)
 
         return in_blocks(sums, self.rows, x, basis)
-
-
-def _defined(derivative: Array) -> Array:
-    """NaN is 0 times infinity here: a row that the parameter does not move, as in a * 0**b."""
-    return jnp.where(jnp.isnan(derivative), 0, derivative)
 
 
 def residuals(objective: LeastSquares, x: Array) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from jaxgd.errors import CostError, InputTypeError
 from jaxgd.problem import devices
@@ -12,6 +13,7 @@ from jaxgd.problem.arrays import Array
 from jaxgd.problem.blocks import proved_rows
 from jaxgd.problem.bounds import read_bounds
 from jaxgd.problem.data import argument_names, as_tuple
+from jaxgd.problem.indices import refuse_out_of_range
 from jaxgd.problem.layout import Layout, read_start
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.tracing import Trace, require_callable, scalar_cost, trace_user
@@ -40,13 +42,15 @@ def build_problem(
     bounds: Any = None,
     gradient: Callable[..., Any] | None = None,
     device: Any = None,
+    traceable: bool = False,
 ) -> Problem:
+    """Unless `traceable`, it refuses to be part of a traced function."""
     require_callable(cost, "cost", SIGNATURE)
     layout, x = read_start(start)
     args = as_tuple(args)
     names = argument_names(cost, len(args))
     trace = trace_user(scalar_cost(cost), layout, args, names, "cost")
-    problem = problem_from(trace, layout, x, bounds, device, "cost")
+    problem = problem_from(trace, layout, x, bounds, device, "cost", traceable=traceable)
     if gradient is None:
         return problem
     require_callable(gradient, "gradient", "gradient(params, *args)")
@@ -67,6 +71,7 @@ def problem_from(
     device: Any,
     role: str,
     kind: type[Objective] = Objective,
+    traceable: bool = False,
 ) -> Problem:
     function, leaves = trace.function, len(layout.shapes)
     traits = traits_of(function.program, leaves)
@@ -75,11 +80,14 @@ def problem_from(
             f"The {role} does not depend on its parameters ({layout.listed()}), so there is "
             "nothing to find. Does it read a global of the same name in their place?"
         )
+    if not traceable:
+        refuse_tracers("This function", [x, function.data])
     box = read_bounds(bounds, layout)
     home = devices.home_of(function.data, device)
     blocks_help = devices.on_cpu(home) and not devices.is_mesh(home)
     rows = proved_rows(function.program, leaves) if blocks_help else 0
     objective = kind(devices.place(function, home), box, layout, traits, home, rows)
+    refuse_out_of_range(objective.function, home)
     return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)
 
 
@@ -92,10 +100,18 @@ def require_gradient(problem: Problem) -> None:
 
 
 def refuse_tracers(name: str, values: Sequence[Any]) -> None:
-    """Python drives the steps of `name`, so it cannot be part of a traced function."""
-    leaves = [jax.device_put(0), *(v for v in values if not isinstance(v, list))]
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(leaves)):
+    """Python drives the steps of all but `argmin`, so they cannot be part of a traced function."""
+    leaves = jax.tree.leaves([value for value in values if not isinstance(value, list)])
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or _is_tracing():
         raise InputTypeError(
-            f"jaxgd.{name} cannot run under jax.jit, jax.vmap or jax.grad. Use jaxgd.argmin "
-            "there: it takes the cost, start and args, and returns the parameters."
+            f"{name} cannot run under jax.jit, jax.vmap or jax.grad. Use jaxgd.argmin there: it "
+            "takes the cost, start and args, and returns the parameters."
         )
+
+
+def _is_tracing() -> bool:
+    return core.get_opaque_trace_state() != _NOT_TRACING
+
+
+with jax.core.eval_context():
+    _NOT_TRACING = core.get_opaque_trace_state()

@@ -45,6 +45,13 @@ class Op(NamedTuple):
         return list(result) if self.primitive.multiple_results else [result]
 
 
+Apply = Callable[[Op, list[Any]], list[Any]]
+
+
+def _apply(op: Op, inputs: list[Any]) -> list[Any]:
+    return op(*inputs)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     avals: tuple[Any, ...]
@@ -54,10 +61,22 @@ class Program:
     outputs: tuple[int, ...]
 
     def __call__(self, *arguments: Any) -> list[Any]:
+        return self.run(arguments)
+
+    def run(self, arguments: Sequence[Any], apply: Apply = _apply) -> list[Any]:
+        """The outputs. `apply(op, inputs)` may stand in for each operation."""
+        values = self.values(arguments, apply)
+        return [values[slot] for slot in self.outputs]
+
+    def values(self, arguments: Sequence[Any], apply: Apply = _apply) -> dict[int, Any]:
+        """The value in every slot."""
         values = self.slots(arguments)
         for op in self.ops:
-            values.update(zip(op.outputs, op(*(values[slot] for slot in op.inputs))))
-        return [values[slot] for slot in self.outputs]
+            values.update(zip(op.outputs, apply(op, [values[slot] for slot in op.inputs])))
+        return values
+
+    def input_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self.avals[s].shape, self.avals[s].dtype) for s in self.inputs]
 
     def slots(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """The values that are known before any operation runs."""
@@ -132,7 +151,8 @@ def _flatten(jaxpr: Any, calls: dict[str, str]) -> tuple[Program, list[Any]]:
         def read(atom: Any) -> int:
             if not isinstance(atom, core.Literal):
                 return slot_of[atom]
-            slot, value = new_slot(atom.aval), np.asarray(atom.val, atom.aval.dtype)
+            slot = new_slot(atom.aval)
+            value = np.asarray(atom.val, avals[slot].dtype)
             (literals if _is_structural(value) else closed_over)[slot] = value
             return slot
 

@@ -40,7 +40,7 @@ def line_of_error(error: BaseException) -> str:
 
 def _innermost_of_user(files: Iterable[str]) -> int | None:
     """The first frame outside all libraries, or else the first outside JAX, above jaxgd's own."""
-    candidates = []
+    candidates: list[tuple[bool, int]] = []
     for index, file in enumerate(files):
         if file.startswith(_PACKAGE) and candidates:
             break
@@ -51,4 +51,6 @@ def _innermost_of_user(files: Iterable[str]) -> int | None:
 
 def _quoted(file: str, line: int) -> str:
     text = linecache.getline(file, line).strip()
-    return f", at {os.path.basename(file)}:{line}" + (f", `{text}`" if text else "")
+    name = os.path.basename(file)
+    is_cell = name.removesuffix(".py").isdigit()  # Jupyter names each cell's file by a hash
+    return (f", on line {line} of the cell" if is_cell else f", at {name}:{line}") + (f", `{text}`" if text else "")

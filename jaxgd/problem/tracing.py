@@ -1,11 +1,12 @@
 """Traces the user's function, and words what goes wrong in the user's terms."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.extend.source_info_util
 import jax.numpy as jnp
 import numpy as np
 
@@ -50,8 +51,8 @@ def trace_user(
         except Exception as error:
             failures.append((error, arguments))
     untraceable = [failure for failure in failures if _is_about_tracing(failure[0])]
-    error = (untraceable[-1] if untraceable else failures[0])[0]
-    raise _in_users_terms(error, failures[0][1], role) from error
+    cause = (untraceable[-1] if untraceable else failures[0])[0]
+    raise _in_users_terms(cause, failures[0][1], role) from cause
 
 
 def trace_reading(function: Callable[..., Any], layout: Layout, arguments: Arguments) -> Trace:
@@ -125,11 +126,18 @@ def _in_users_terms(error: Exception, arguments: Arguments, role: str) -> Except
             f"The {role} picks entries by a test on the parameters{where}, so shapes would vary. "
             "Write jnp.where(test, values, 0) in place of values[test]."
         )
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    in_frame_library = any({"pandas", "polars"} & set(Path(file).parts) for file in files)
+    if in_frame_library and (_is_about_tracing(error) or "Tracer" in text):
+        return CostError(
+            f"The {role} combines a parameter with a pandas or polars object{where}, which JAX "
+            "cannot trace. Pass that data as an argument, or use its .to_numpy()."
+        )
     if _is_about_tracing(error):
         return CostError(
-            f"The {role} hands a parameter to NumPy, SciPy, pandas or `math`{where}, where JAX "
+            f"The {role} hands a parameter to NumPy, SciPy or `math`{where}, where JAX "
             "cannot differentiate it. Use jax.numpy: jnp.exp for np.exp or math.exp, jnp.array for "
-            "np.array, jax.scipy for scipy, and no float(). Pass pandas and polars data in args=."
+            "np.array, jax.scipy for scipy, and no float()."
         )
     if any(sign in text.lower() for sign in ("incompatible shapes", "same shape", "broadcast")):
         shapes = f" Here {arguments.described()}." if arguments.described() else ""

@@ -14,8 +14,9 @@ from jaxgd.problem.program import CUSTOM_RULES, Op, Program, nested
 
 KINKS = {
     *("abs", "max", "min", "reduce_max", "reduce_min", "clamp", "select_n", "cond", "sort"),
-    *("sqrt", "sign", "top_k", "cummax", "cummin", "floor", "ceil", "round", "rem", "svd"),
+    *("sqrt", "sign", "top_k", "cummax", "cummin", "rem", "svd"),
 }
+JUMPS = {"floor", "ceil", "round", "sign", "argmax", "argmin"}
 SMOOTH_RULES = {"exp", "log1p", "logistic", "tanh"}  # softplus and kin hide max and abs in a rule
 FADING = {"exp", "exp2", "expm1", "logistic", "tanh", "erf", "erfc", "atan", "pow", "div", "rsqrt"}
 CALLBACKS = {"pure_callback", "io_callback", "ffi_call"}
@@ -26,6 +27,8 @@ class Traits:
     degree: float  # as a polynomial in the parameters; inf when not proved to be one
     used: tuple[bool, ...]  # for each leaf, whether the output depends on it
     kinked: bool  # the gradient may jump
+    corners: tuple[int, ...]  # the positions of those operations whose kinks can be rounded
+    jumps: bool  # the cost itself may, with flat steps between
     fading: bool  # a slope can shrink to nothing without there being a minimum
     forward_only: bool
     reverse_only: bool
@@ -44,6 +47,9 @@ def traits_of(program: Program, leaves: int) -> Traits:
     varying = program.downstream(params)
     ops = [op for op in program.ops if not varying.isdisjoint(op.inputs)]
     outside, inside = _names(ops)
+    differentiated = _differentiated(ops, program)
+    sloped, _ = _names(differentiated)
+    corners = {id(op) for op in differentiated if _is_corner(op, program)}
     dtypes = [program.avals[slot].dtype for slot in varying]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     read = {slot for op in ops for slot in op.inputs} | set(program.outputs)
@@ -51,7 +57,9 @@ def traits_of(program: Program, leaves: int) -> Traits:
     return Traits(
         degree=degree(program, params),
         used=tuple(slot in read for slot in params),
-        kinked=bool(outside & KINKS) or any(n & KINKS and not n & SMOOTH_RULES for n in inside),
+        corners=tuple(i for i, op in enumerate(program.ops) if id(op) in corners),
+        jumps=bool(outside & JUMPS),
+        kinked=bool(sloped & KINKS) or any(n & KINKS and not n & SMOOTH_RULES for n in inside),
         fading=any(_fades(op, varying) for op in ops),
         forward_only="while" in outside,
         reverse_only="custom_vjp_call" in outside,
@@ -65,10 +73,25 @@ def traits_of(program: Program, leaves: int) -> Traits:
     )
 
 
+def _is_corner(op: Op, program: Program) -> bool:
+    is_relu = op.name == "custom_jvp_call" and [o.within for p in nested(op) for o in p.ops] == ["relu"]
+    is_real = all(jnp.issubdtype(program.avals[slot].dtype, jnp.floating) for slot in op.inputs)
+    return is_real and (is_relu or op.name in ("abs", "max", "min"))
+
+
+def _differentiated(ops: list[Op], program: Program) -> list[Op]:
+    """The operations that the gradient passes through, which the max in a softmax is not."""
+    wanted, kept = set(program.outputs), []
+    for op in reversed(ops):
+        if op.name != "stop_gradient" and not wanted.isdisjoint(op.outputs):
+            wanted.update(op.inputs)
+            kept.append(op)
+    return kept
+
+
 def _reverses_twice(program: Program, leaves: int) -> bool:
     """Only trying tells, since it depends on what a custom rule's own code calls."""
-    avals = [program.avals[slot] for slot in program.inputs]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    shapes = program.input_shapes()
 
     def slope(params: list[Any], data: list[Any]) -> Any:
         gradient = jax.grad(lambda params: program(*params, *data)[0].sum())(params)

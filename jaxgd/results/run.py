@@ -2,13 +2,13 @@
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from jaxgd.results import trees
-from jaxgd.results.table import Result, Table, internal, number
+from jaxgd.results.table import INTERNAL, Result, Table, number
 from jaxgd.results.trees import PyTree
 
 
@@ -95,7 +95,7 @@ class Run(Result):
     path: str
     device: str
     at_bounds: dict[str, str]
-    checkpoint: Any = internal()
+    checkpoint: Any = field(kw_only=True, metadata=INTERNAL)
 
     def table(self) -> Table:
         facts = {"cost": number(self.cost), "steps": f"{self.steps:,}", "method": self.method}

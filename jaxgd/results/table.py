@@ -13,6 +13,7 @@ import numpy as np
 
 MAX_ROWS = 12  # a result should fit on a screen beside the code that made it
 TEXT_WIDTH = 88
+INTERNAL = {"internal": True}  # marks a field that serves jaxgd itself, and stays out of `to_dict`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +58,6 @@ class Table:
             f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table>"
             f"{html.escape(self.note)}</div>"
         )
-
-
-def internal(default: Any = None) -> Any:
-    """A field that serves jaxgd's own functions, and so stays out of `to_dict`."""
-    return dataclasses.field(default=default, kw_only=True, metadata={"internal": True})
 
 
 class Result:

@@ -13,11 +13,16 @@ class _InOrder(dict):
     """A dict that flattens in insertion order, where JAX would sort, and comes back plain."""
 
 
-jax.tree_util.register_pytree_with_keys(
-    _InOrder,
-    lambda node: ([(jax.tree_util.DictKey(key), node[key]) for key in node], tuple(node)),
-    lambda keys, values: dict(zip(keys, values)),
-)
+def register_in_order(kind: Any, rebuilt_as: Any) -> None:
+    """Make a subclass of dict a pytree that keeps its order."""
+    jax.tree_util.register_pytree_with_keys(
+        kind,
+        lambda node: ([(jax.tree_util.DictKey(key), node[key]) for key in node], tuple(node)),
+        lambda keys, values: rebuilt_as(zip(keys, values)),
+    )
+
+
+register_in_order(_InOrder, dict)
 
 
 def flatten(

@@ -42,7 +42,6 @@ def grid_search(
     >>> surface.params, surface.costs.shape, surface.edges
     ({'a': 2.0, 'b': 1.0}, (5, 2), ('b',))
     """
-    refuse_tracers("grid_search", [args])
     names, parts, treedef = trees.flatten(grid, is_number_list)
     _refuse_huge([len(part) for part in parts if isinstance(part, range)])
     axes = list(map(_read_axis, parts, names))

@@ -12,13 +12,14 @@ from jaxgd.descent.request import Request, judged, run_all
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.methods.tolerance import digits
 from jaxgd.problem.arrays import first_not_finite, is_table, whole_number
+from jaxgd.problem.objective import value
 from jaxgd.problem.problem import Problem, refuse_tracers
 from jaxgd.results import Multistart, Run, Status
 from jaxgd.results.run import rank
 from jaxgd.results.table import Result
 from jaxgd.search.sweep import FULL_HISTORIES
 
-SAME = 100  # tolerances apart; two runs that reach one minimum differ by about two
+BETWEEN = (0.382, 0.03, 0.71)  # where to look for a ridge; uneven, so that no period hides one
 
 
 def multistart(
@@ -43,7 +44,6 @@ def multistart(
     >>> [round(run.params, 3) for run in best.minima]
     [-1.03, 0.967]
     """
-    refuse_tracers("multistart", [starts, args])
     if is_table(starts):
         starts = [dict(zip(starts.columns, row)) for row in starts.to_numpy().tolist()]
     if isinstance(starts, dict | Result) or not hasattr(starts, "__len__") or not len(starts):
@@ -97,15 +97,24 @@ def _best(problem: Problem, runs: list[Run]) -> Multistart:
 
 
 def _distinct(problem: Problem, runs: list[Run]) -> list[Run]:
+    """Those of `runs`, lowest first, that a ridge separates from the nearest ones before them."""
     if not runs:
         return []
+    objective = problem.objective
     xs = np.array([problem.layout.vector(run.params, "params") for run in runs])
-    origins = np.array([run.checkpoint.ledger.start for run in runs])
-    share = SAME * digits(problem.objective.eps)
-    # Near zero a relative test fails, and the distance that runs travelled gives the scale.
-    floor = share**2 * np.maximum(np.abs(xs - origins).max(0), np.abs(xs).max(0))
+    spread = np.ptp(xs, axis=0) + np.finfo(xs.dtype).tiny
+    travelled = np.median(np.abs(xs - [run.checkpoint.ledger.start for run in runs]), axis=0)
+
+    def is_joined(i: int, j: int) -> bool:
+        if np.allclose(xs[i], xs[j], 1e3 * objective.eps, objective.eps**0.5 * travelled):
+            return True
+        ceiling = runs[i].cost + 1e3 * objective.eps * abs(runs[i].cost)
+        points = (xs[i] + share * (xs[j] - xs[i]) for share in BETWEEN)
+        return all(objective.fetch(value, point) <= ceiling for point in points)
+
     kept: list[int] = []
-    for i, x in enumerate(xs):
-        if not (np.abs(xs[kept] - x) <= share * np.abs(x) + floor).all(1).any():
+    for i in range(len(runs)):
+        nearest = np.argsort(np.abs((xs[kept] - xs[i]) / spread).sum(1))[:2]
+        if not any(is_joined(i, kept[k]) for k in nearest):
             kept.append(i)
     return [runs[i] for i in kept]

@@ -45,7 +45,6 @@ def sweep(
     >>> [run.status for run in runs]
     ['completed', 'completed', 'diverged']
     """
-    refuse_tracers("sweep", [start, args])
     listed = np.ravel(to_floats(learning_rates, "learning_rates")).tolist()
     rates = [positive_number(rate, "Each of learning_rates") for rate in listed]
     if not rates:

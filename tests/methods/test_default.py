@@ -27,7 +27,8 @@ def test_classic_problems_are_solved_in_any_units_of_cost(problem):
 def test_regressions_on_unscaled_features_match_statsmodels():
     design = sm.add_constant(FEATURES * [1e-4, 1, 1e3, 1e6])
     counts = RANDOM.poisson(np.exp(FEATURES[:, 0] / 2))
-    expected = sm.GLM(counts, design, sm.families.Poisson()).fit(tol=1e-13).params
+    units = design.max(0)
+    expected = sm.GLM(counts, design / units, sm.families.Poisson()).fit(tol=1e-13).params / units
     run = jaxgd.minimize(problems.poisson, np.zeros(5), (design[:, 1:], counts))
     assert run.params == approx(expected, rel=1e-6)
     assert (run.method, run.steps < 20) == ("Newton", True)

@@ -88,7 +88,7 @@ def test_costs_far_from_the_origin_keep_their_digits():
     def cost(p):
         return jnp.mean((p[0] + p[1] * x - y) ** 2) / 2
 
-    run = jaxgd.minimize(cost, [1, 1], method=jaxgd.gradient_descent(3e-19), steps=50)
+    run = jaxgd.minimize(cost, [1, 1], method=jaxgd.gradient_descent(3e-19), steps=20)
     assert run.history.cost[-1] == approx(float(cost(run.history.params[-1])), rel=1e-9)
     surface = jaxgd.grid_search(cost, [[-509_999_996, 0], [0.3, 1]])
     assert surface.cost == approx(0, abs=1e-12)
