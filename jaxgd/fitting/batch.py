@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.descent import loop
-from jaxgd.fitting.statistics import total_squares
+from jaxgd.fitting.statistics import sum_of_squares, total_squares
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt, damped_step
 from jaxgd.methods.linear import cholesky, unit_diagonal
 from jaxgd.methods.tolerance import shortfall, unnoticed
@@ -18,7 +18,7 @@ from jaxgd.problem.least_squares import LeastSquares
 
 class Outcome(NamedTuple):
     x: Array
-    cost: Array
+    chi_square: Array
     inverse: Array  # of JᵀJ, over the entries that no bound holds
     total: Array
     steps: Array
@@ -66,6 +66,8 @@ def _fit_one(objective: LeastSquares, start: Array, limit: Array, weighted: bool
     faint = (unnoticed(x, cost, stiffness, eps) > jnp.abs(x)) & ~held
     plain = regular & curves_up & close & ~(jnp.any(faint) & objective.traits.fading)
 
-    y, weight = objective.function.data[0].ravel(), objective.function.data[1 if weighted else 0]
-    total = total_squares(y, jnp.ravel(weight) if weighted else None)
-    return Outcome(x, cost, inverse * unit[:, None] * unit, total, steps, state.done, plain)
+    # Squares of float32 values leave its range in units that are not at all extreme.
+    y, weight = (objective.function.data[i].ravel().astype(float) for i in (0, int(weighted)))
+    total, unit = total_squares(y, weight if weighted else None), unit.astype(float)
+    chi_square = 2 * cost if cost.dtype == y.dtype else sum_of_squares(objective.residuals(x))
+    return Outcome(x, chi_square, inverse * unit[:, None] * unit, total, steps, state.done, plain)

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import CostError, InputError, unknown_name
-from jaxgd.problem.arrays import Array, is_table
+from jaxgd.fitting.uncertainty import Spread
+from jaxgd.problem.arrays import Array, is_table, to_array
+from jaxgd.problem.bounds import Bounds, read_bounds
 from jaxgd.problem.cache import run_compiled
 from jaxgd.problem.data import Columns, numeric_columns, read_arrays
 from jaxgd.problem.layout import Layout, read_start
 from jaxgd.problem.program import Traced
-from jaxgd.problem.tracing import require_callable, trace_user
+from jaxgd.problem.tracing import Trace, require_callable, trace_user
 from jaxgd.results import Derived
-from jaxgd.results.fit import Propagator
 from jaxgd.results.trees import PyTree
 
 
@@ -25,8 +26,8 @@ from jaxgd.results.trees import PyTree
 class Model:
     """`layout` is that of the function's own arguments, and `shown` that of the user's results.
 
-    `columns` are the columns of the data frame that it was fitted to, if it was. `form` is the
-    one of `forms(x)` that the function turned out to take.
+    `columns` are the names in the data frame or series that it was fitted to, if any. `form` is
+    the one of `forms(x)` that the function turned out to take.
     """
 
     function: Callable[..., Any]
@@ -45,13 +46,15 @@ class Model:
             raise CostError("The model is complex. Stack its real and imaginary parts, and y's.")
         return value
 
-    def traced(self, x: Any) -> Traced:
+    def named_after(self, x: Any) -> "Model":
+        """If `x` is a series with a name, new data is matched by that name."""
+        name = getattr(x, "name", None)
+        is_named = name and isinstance(name, str) and not is_table(x) and np.ndim(x) == 1
+        return replace(self, columns=(name,)) if is_named else self
+
+    def trace(self, x: Any) -> Trace:
         """The model on new data, as a function of the parameters' leaves."""
-        x = read_x(x, "x")
-        if isinstance(x, Columns) and self.columns is not None:
-            if self.form != "columns" and (missing := [c for c in self.columns if c not in x]):
-                raise InputError(f"x lacks the column {missing[0]!r}, which the fit used.")
-            x = x if self.form == "columns" else Columns({name: x[name] for name in self.columns})
+        x = read_x(x, "x") if self.columns is None else self._by_name(x, self.columns)
         options = dict(forms(x))
         chosen = options.get(self.form, next(iter(options.values())))
 
@@ -60,29 +63,71 @@ class Model:
             is_constant = not value.ndim and self.form == "flat" and np.ndim(x) == 1
             return jnp.broadcast_to(value, np.shape(x)) if is_constant else value
 
-        return trace_user(prediction, self.layout, (chosen,), ["x"], "model").function
+        return trace_user(prediction, self.layout, (chosen,), ["x"], "model")
 
-    def values(self, params: PyTree, x: Any) -> np.ndarray:
-        leaves = self.layout.leaves(self.shown.vector(params, "params"))
-        return np.array(run_compiled(_call, self.traced(x), leaves))[()]
+    def values(self, vector: np.ndarray, x: Any) -> np.ndarray:
+        leaves = self.layout.leaves(vector)
+        return np.array(run_compiled(_call, self.trace(x).function, leaves))[()]
 
-    def with_errors(self, propagate: Propagator, x: Any) -> Derived:
-        return propagate.through(self.traced(x), self.layout)
+    def _by_name(self, x: Any, columns: tuple[Any, ...]) -> Any:
+        if _is_row(x, columns):
+            x = dict(x.items())
+        if not (is_table(x) or isinstance(x, dict)):
+            return read_x(x, "x")
+        names = x.columns if is_table(x) else x
+        if self.form == "columns":  # the model picks its own, and may not need them all
+            if is_table(x):
+                return read_x(x, "x")
+            columns = tuple(name for name in columns if name in names)
+        elif absent := [name for name in columns if name not in names]:
+            raise InputError(f"x lacks the column {absent[0]!r}, which the fit used.")
+        arrays = [np.ravel(to_array(x[name], f"x[{name!r}]", True)) for name in columns]
+        if len(lengths := {len(array) for array in arrays} - {1}) > 1:
+            raise InputError(f"The columns of x have unequal lengths: {sorted(lengths)}.")
+        return Columns(zip(columns, np.broadcast_arrays(*arrays)))
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A model with the estimate of its own parameters, which need not be those that are shown."""
+
+    model: Model
+    spread: Spread
+
+    def values(self, x: Any) -> np.ndarray:
+        return self.model.values(self.spread.x, x)
+
+    def with_errors(self, x: Any) -> Derived:
+        return self.spread.through(self.model.trace(x).function, self.model.layout)
+
+
+def _is_row(x: Any, columns: tuple[Any, ...]) -> bool:
+    """Whether `x` is a pandas series that is labelled by `columns`, as a row of their frame is."""
+    if is_table(x) or not (hasattr(x, "index") and hasattr(x, "items")):
+        return False
+    if len(columns) == 1:
+        return isinstance(columns[0], str) and columns[0] in x.index
+    return x.index.inferred_type == "string" or any(name in x.index for name in columns)
 
 
 def _call(function: Traced, leaves: list[Array]) -> Array:
     return function(*leaves)[0]
 
 
-def read_model(function: Callable[..., Any], start: Any) -> tuple[Model, np.ndarray]:
-    """Without a start, each parameter in the signature starts at its default, or at 1."""
+def read_model(
+    function: Callable[..., Any], start: Any, bounds: Any = None
+) -> tuple[Model, np.ndarray]:
+    """Without a start, each parameter starts at its default, or at 1, if `bounds` allow that."""
     require_callable(function, "model", "model(x, a, b)")
     signature = _parameters(function)
-    if start is None:
-        if not signature:
-            raise InputError("The model's signature names no parameters, so give a start.")
-        start = {p.name: 1.0 if p.default is p.empty else p.default for p in signature}
-    shown, x = read_start(start)
+    if start is not None:
+        shown, x = read_start(start)
+    elif signature:
+        defaults = {p.name: 1.0 if p.default is p.empty else p.default for p in signature}
+        shown, x = read_start(defaults)
+        x = _inside(x, read_bounds(bounds, shown))
+    else:
+        raise InputError("The model's signature names no parameters, so give a start.")
     params = shown.result(x)
     if isinstance(params, dict):
         _check_names(params, signature)
@@ -95,6 +140,16 @@ def read_model(function: Callable[..., Any], start: Any) -> tuple[Model, np.ndar
         names = tuple(parameter.name for parameter in signature[: len(parts)])
         layout, shown = replace(layout, leaf_names=names), replace(shown, labels=names)
     return Model(function, layout, shown), x
+
+
+def _inside(x: np.ndarray, box: Bounds | None) -> np.ndarray:
+    """Entries outside the box go to its middle, or well clear of its only end."""
+    if box is None:
+        return x
+    end = box.clip(x)
+    width = box.high - box.low
+    inward = np.where(np.isfinite(width), width / 2, np.maximum(np.abs(end), 1))
+    return end + np.sign(end - x) * inward
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -1,4 +1,4 @@
-"""The data of a fit, checked, and the least-squares problem that they make with a model."""
+"""The data of a fit, checked, and the residuals that they make with a model."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.errors import InputError, JaxgdError, NotFiniteError, unknown_name
+from jaxgd.errors import InputError, JaxgdError
 from jaxgd.fitting.model import Model, forms, read_x
-from jaxgd.problem.arrays import Array, first_not_finite, to_floats
+from jaxgd.problem.arrays import Array, refuse_misaligned, to_floats
 from jaxgd.problem.data import Columns
-from jaxgd.problem.devices import is_sharded, with_automatic_axes
-from jaxgd.problem.least_squares import LeastSquares
-from jaxgd.problem.problem import Problem, problem_from
+from jaxgd.problem.devices import is_sharded, on_cpu, with_automatic_axes
+from jaxgd.problem.objective import Objective
+from jaxgd.problem.problem import Problem
 from jaxgd.problem.tracing import Trace, trace_user
+from jaxgd.results import trees
 from jaxgd.results.trees import PyTree
 
 
@@ -33,7 +34,16 @@ def read_values(values: Any, name: str) -> Array:
     return array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array
 
 
+def refuse_misaligned_rows(x: Any, **others: Any) -> None:
+    """Also among several predictors in a dict or a tuple."""
+    if isinstance(x, tuple | list) and x and hasattr(x[0], "shape") and np.ndim(x[0]):
+        x = dict(enumerate(x))
+    parts = {f"x[{key!r}]": x[key] for key in x} if isinstance(x, dict) else {"x": x}
+    refuse_misaligned(parts | others)
+
+
 def read_observations(x: Any, y: Any, sigma: Any) -> Observations:
+    refuse_misaligned_rows(x, y=y, sigma=sigma)
     y = read_values(y, "y")
     if y.size == 0 or y.ndim == 0:
         raise InputError(f"y must hold a value for each point, but has shape {y.shape}.")
@@ -57,17 +67,28 @@ def refuse_not_positive(sigma: Array) -> None:
         raise InputError(f"sigma must be positive, but has {float(sigma[index]):g}{where}.")
 
 
-def should_drop(missing: Any) -> bool:
-    if missing not in ("raise", "drop"):
-        raise unknown_name("missing =", missing, ("raise", "drop"))
-    return missing == "drop"
+def refuse_too_few(points: int, objective: Objective) -> None:
+    box = objective.bounds
+    free = objective.layout.size if box is None else int((box.low < box.high).sum())
+    if points < free:
+        raise InputError(
+            f"{points} points cannot determine {free} parameters. Add data, or fix some "
+            "parameters with equal bounds."
+        )
 
 
-def trace_residuals(model: Model, data: Observations) -> tuple[Model, Trace]:
-    """Trace (model - y) / sigma. The trace's first arrays are y, 1 / sigma if any, and then x."""
+def trace_residuals(
+    model: Model, data: Observations, picked: np.ndarray | None = None
+) -> tuple[Model, Trace]:
+    """Trace (model - y) / sigma. The trace's first arrays are y, 1 / sigma if any, and then x.
+
+    With the mask `picked`, y holds only those of the model's values.
+    """
 
     def residuals(params: PyTree, y: Array, weight: Array, x: Any) -> Array:
         value = model(params, x)
+        if picked is not None:
+            value = value.ravel()[np.flatnonzero(picked)]
         if value.shape == (*y.shape, 1):
             value = value[..., 0]
         if value.shape not in (y.shape, ()):
@@ -87,81 +108,31 @@ def trace_residuals(model: Model, data: Observations) -> tuple[Model, Trace]:
             trace = trace_user(
                 residuals, model.layout, (data.y, weight, x), ["y", "sigma", "x"], "model"
             )
-            return replace(model, columns=columns, form=form), trace
+            return replace(model, columns=columns or model.columns, form=form), trace
         except JaxgdError as error:
             errors.append(error)
     raise errors[-1] if columns else errors[0]
 
 
-def least_squares(
-    model: Model, start: np.ndarray, data: Observations, bounds: Any, missing: Any, device: Any
-) -> tuple[Model, Observations, Problem]:
-    """The problem, with the model and the data as it uses them."""
-    drop = should_drop(missing)
-    model, trace = trace_residuals(model, data)
-    if bad := _with_missing(data, model, trace):
-        if not drop:
-            name, array = next(iter(bad.items()))
-            index = first_not_finite(array) or ()
-            row = index[array.shape.index(len(data.y))] if len(data.y) in array.shape else None
-            raise NotFiniteError(
-                f"{name} has {float(array[index])}{'' if row is None else f' in row {row}'}. "
-                "Pass missing='drop' to leave out the rows with missing or masked values."
-            )
-        data = _without_missing(data, list(bad.values()))
-        model, trace = trace_residuals(model, data)
-    problem = problem_from(trace, model.layout, start, bounds, device, "model", LeastSquares)
-    box = problem.objective.bounds
-    free = start.size if box is None else int((box.low < box.high).sum())
-    if data.y.size < free:
-        raise InputError(
-            f"{data.y.size} points cannot determine {free} parameters. Add data, or fix some "
-            "parameters with equal bounds."
-        )
-    return model, data, problem
+def as_fitted(data: Observations, model: Model, problem: Problem) -> Observations:
+    """The data in the form that the model took, in memory that the user cannot write to."""
+    objective, arguments = problem.objective, problem.trace.arguments
+    # Placing a large array has usually copied it already.
+    placed = dict(zip(map(id, arguments.arrays), objective.function.data))
 
+    def detached(array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array
+        copy = placed.get(id(array), array)
+        if copy is array or not on_cpu(objective.home) or is_sharded(copy):
+            return array.copy()
+        return array.copy() if np.may_share_memory(copy := np.asarray(copy), array) else copy
 
-def _with_missing(data: Observations, model: Model, trace: Trace) -> dict[str, Array]:
-    """The arrays that hold a NaN or an infinity, leaving out those that the model never reads."""
-    program = trace.function.program
-    read = {slot for op in program.ops for slot in op.inputs}
-    slots = dict(zip(trace.data_names, program.inputs[len(model.layout.shapes) :]))
-    arrays = {"y": data.y, "sigma": data.sigma}
-    if isinstance(data.x, Columns):
-        used = [c for c in data.x if f"x.{c}" not in slots or slots[f"x.{c}"] in read]
-        arrays |= {f"x[{column!r}]": data.x[column] for column in used}
+    if isinstance(data.x, np.ndarray) and data.x.ndim == 1:
+        x = detached(data.x)
     else:
-        leaves = jax.tree.leaves(data.x)
-        arrays |= {"x" if len(leaves) == 1 else f"x[{i}]": a for i, a in enumerate(leaves)}
-    return {
-        n: a for n, a in arrays.items() if hasattr(a, "dtype") and first_not_finite(a) is not None
-    }
-
-
-def _without_missing(data: Observations, bad: list[Array]) -> Observations:
-    if any(map(is_sharded, jax.tree.leaves((data.x, data.y)))):
-        raise InputError("Sharded data has missing values. Drop them before sharding it.")
-    shape, count = data.y.shape, data.y.size
-
-    def by_point(array: np.ndarray) -> tuple[np.ndarray, int | None]:
-        """The array with one axis of points, and which that is."""
-        for lead in (0, max(np.ndim(array) - len(shape), 0)):
-            if np.shape(array)[lead : lead + len(shape)] == shape:
-                return array.reshape(
-                    *array.shape[:lead], count, *array.shape[lead + len(shape) :]
-                ), lead
-        return array, None
-
-    keep = np.ones(count, bool)
-    for array, axis in map(by_point, bad):
-        if axis is None:
-            raise NotFiniteError("A missing value lies in an array that has no row for each point.")
-        keep &= np.moveaxis(np.isfinite(array), axis, 0).reshape(count, -1).all(1)
-    if not keep.any():
-        raise InputError("Every row has a missing value, so nothing is left to fit.")
-
-    def kept(array: np.ndarray) -> np.ndarray:
-        array, axis = by_point(array)
-        return array if axis is None else array.compress(keep, axis)
-
-    return Observations(*jax.tree.map(kept, (data.x, data.y, data.sigma)), np.flatnonzero(~keep))
+        _, leaves, treedef = trees.flatten(arguments.build(arguments.arrays)[-1])
+        x = treedef.unflatten(map(detached, leaves))
+    if isinstance(data.x, Columns) and model.form != "columns":
+        x = Columns(zip(data.x, x.reshape(len(x), -1).T))
+    return Observations(x, detached(data.y), detached(data.sigma), data.dropped)

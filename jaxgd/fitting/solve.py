@@ -15,14 +15,12 @@ from jaxgd.fitting.linear import solve_linear
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.plan import Stage
-from jaxgd.problem.least_squares import LOSSES, LeastSquares, residuals
+from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
 
 STEP_LIMIT = 5000  # a long curved valley can take a few thousand
 CAUTIOUS_DAMPING = 1e2
-MAD_TO_SIGMA = 1.4826  # for normal noise
-SCALE_ROUNDS, SCALE_SETTLED = 30, 1e-4
 
 
 @dataclass(frozen=True)
@@ -85,33 +83,3 @@ def _descend(
     drive([course], progress)
     status, finding, message = judge(problem, course)
     return Solution(objective, finding, status, message, course.steps, method.name)
-
-
-def solve_robustly(
-    problem: Problem, loss: str, loss_scale: float | None, progress: bool | None
-) -> Solution:
-    """Without a `loss_scale`, alternate between the fit and the spread of its residuals."""
-    objective: Any = problem.objective
-
-    def at_scale(scale: float, x: np.ndarray) -> Solution:
-        robust = replace(objective, loss=loss, scale=x.dtype.type(scale))
-        return solve(replace(problem, objective=robust, start=x), progress)
-
-    def spread(x: np.ndarray) -> float:
-        sizes = np.abs(objective.fetch(residuals, x))
-        # If most points fit exactly, the rest would have infinite z. Keep a sliver of scale.
-        typical = max(
-            np.median(sizes), objective.eps**0.5 * sizes.max(), np.finfo(x.dtype).tiny ** 0.25
-        )
-        return float(LOSSES[loss].tuning * MAD_TO_SIGMA * typical) if np.isfinite(typical) else 1.0
-
-    if loss_scale is not None:
-        return at_scale(loss_scale, problem.start)
-    x, scale, steps = problem.start, spread(problem.start), 0
-    for _ in range(SCALE_ROUNDS):
-        solution = at_scale(scale, x)
-        x, steps, previous = solution.finding.x, steps + solution.steps, scale
-        scale = spread(x)
-        if abs(scale / previous - 1) < SCALE_SETTLED:
-            break
-    return replace(solution, steps=steps)

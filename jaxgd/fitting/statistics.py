@@ -7,15 +7,23 @@ import numpy as np
 from jaxgd.problem.arrays import Array
 
 
+def sum_of_squares(values: Array) -> Array:
+    """In float64, since squares of float32 values soon leave its range."""
+    values = values.astype(float, copy=False)
+    # einsum makes no temporary, and wakes no BLAS threads to compete with XLA's.
+    is_numpy = isinstance(values, np.ndarray)
+    return np.einsum("i,i", values, values) if is_numpy else (values * values).sum()
+
+
 def total_squares(y: Array, weight: Array | None, centred: bool = True) -> Array:
-    """The chi-square of the best constant, over the last axis. `weight` is 1 / sigma."""
+    """The chi-square of the best constant, or of zero. `weight` is 1 / sigma: one, or one each."""
+    y = y.astype(float, copy=False)
     if weight is None:
-        deviation = y - y.mean(-1, keepdims=True) * centred
-    else:
-        squared = weight * weight + y * 0
-        mean = (squared * y).sum(-1, keepdims=True) / squared.sum(-1, keepdims=True)
-        deviation = (y - mean * centred) * weight
-    return (deviation * deviation).sum(-1)
+        return sum_of_squares(y - y.mean() if centred else y)
+    weight = weight.astype(float, copy=False)
+    squared = weight * weight
+    mean = (squared * y).mean() / squared.mean() if centred else 0
+    return sum_of_squares((y - mean) * weight)
 
 
 def goodness(

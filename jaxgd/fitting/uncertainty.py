@@ -1,6 +1,5 @@
 """Errors of parameters, and of anything computed from them, from the curvature at the minimum."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +10,14 @@ import numpy as np
 
 from jaxgd.descent.verdict import Finding
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.cache import run_compiled
+from jaxgd.problem.guards import guarded
 from jaxgd.problem.layout import Layout
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.program import Traced
 from jaxgd.problem.tracing import require_callable, trace_user
-from jaxgd.results import Derived
+from jaxgd.results import Derived, trees
 from jaxgd.results.trees import PyTree
 
 UNMOVED = 1e-6  # a share of a flat direction below this is the rounding of that direction
@@ -24,7 +25,7 @@ UNMOVED = 1e-6  # a share of a flat direction below this is the rounding of that
 
 @dataclass(frozen=True)
 class Spread:
-    """The covariance about `x` is `root @ root.T`, and infinite along each column of `flat`.
+    """The covariance about `x` is `scatter**2 * root @ root.T`, and infinite along `flat`.
 
     Keeping the root loses no digits when the parameters are strongly correlated.
     """
@@ -32,81 +33,106 @@ class Spread:
     layout: Layout
     x: np.ndarray
     root: np.ndarray
-    flat: np.ndarray
+    scatter: float
+    flat: np.ndarray  # a column for each direction that the data do not determine
     units: np.ndarray  # a move in each parameter that has about the same effect on the cost
+    on_bound: np.ndarray
 
     def __call__(self, function: Callable[[PyTree], Any]) -> Derived:
         require_callable(function, "function", "function(params)")
-        traced = trace_user(
-            lambda p: jnp.asarray(function(p), float), self.layout, (), (), "function"
-        )
-        return self.through(traced.function, self.layout)
+        outputs = []
+
+        def as_vector(params: PyTree) -> Array:
+            value = function(params)
+            names, parts, treedef = trees.flatten(value, lambda v: isinstance(v, list | tuple))
+            leaves = [jnp.asarray(part, float) for part in parts]
+            shapes, dtypes = zip(*((leaf.shape, leaf.dtype) for leaf in leaves))
+            outputs.append(Layout(treedef, shapes, dtypes, tuple(names)))
+            return outputs[-1].join(leaves)
+
+        traced = trace_user(as_vector, self.layout, (), (), "function").function
+        return Derived(*map(outputs[-1].result, self.through(traced, self.layout)))
 
     def through(self, function: Traced, layout: Layout) -> Derived:
         """The value and error of a traced function of the parameters' leaves."""
-        value, jacobian = jax.tree.map(
-            np.array, run_compiled(_linearised, function, self.x, layout=layout)
-        )
-        jacobian = np.nan_to_num(jacobian, nan=0, posinf=np.inf, neginf=-np.inf)
+        value, jacobian = map(np.array, run_compiled(_linearised, function, self.x, layout=layout))
         with np.errstate(invalid="ignore"):
-            error = np.linalg.norm(jacobian @ self.root, axis=-1)
-        if self.flat.size:
-            error = np.where(self.moved_by_flat(jacobian), np.inf, error)
-        return Derived(value[()], np.asarray(error)[()])
+            error = _scaled(np.linalg.norm(jacobian @ self.root, axis=-1), self.scatter)
+            error = np.where(self._moved_by_flat(jacobian), np.inf, error)
+        has_none = jacobian[..., self.on_bound].any(-1) | np.isnan(value)
+        return Derived(value[()], np.where(has_none, np.nan, error)[()])
 
-    def moved_by_flat(self, jacobian: np.ndarray) -> np.ndarray:
+    def mapped(self, matrix: np.ndarray) -> "Spread":
+        """The spread of `matrix @ x`."""
+        x, units = (matrix @ self.x).astype(self.x.dtype), np.abs(matrix) @ self.units
+        return replace(self, x=x, root=matrix @ self.root, flat=matrix @ self.flat, units=units)
+
+    def fields(self) -> dict[str, Any]:
+        """The fields of an `Estimate` that follow from the spread."""
+        covariance = _scaled(self.root @ self.root.T, self.scatter * self.scatter)
+        undetermined = self.undetermined()
+        if (unknown := undetermined | self.on_bound).any():
+            covariance[unknown] = covariance[:, unknown] = np.nan
+            covariance[undetermined, undetermined] = np.inf
+        return {
+            "params": self.layout.result(self.x.copy()),
+            "stderr": self.layout.result(np.sqrt(covariance.diagonal())),
+            "covariance": covariance,
+            "undetermined": tuple(map(self.layout.name, np.flatnonzero(undetermined).tolist())),
+            "propagate": self,
+        }
+
+    def undetermined(self) -> np.ndarray:
+        size = len(self.x)
+        return self._moved_by_flat(np.eye(size)) if self.flat.size else np.zeros(size, bool)
+
+    def _moved_by_flat(self, jacobian: np.ndarray) -> np.ndarray:
         change = np.abs(jacobian @ self.flat).max(-1, initial=0)
         return change > UNMOVED * (np.abs(jacobian) @ self.units)
 
 
+def _scaled(values: Array, factor: float) -> np.ndarray:
+    """What is fixed stays so under an infinite factor."""
+    return values * np.where(values == 0, 0, factor)
+
+
 def _linearised(function: Traced, x: Array, layout: Layout) -> tuple[Array, Array]:
-    def of_vector(x: Array) -> Array:
+    def plain(x: Array) -> Array:
         return function(*layout.leaves(x))[0]
 
-    only_reverse = any(op.name == "custom_vjp_call" for op in function.program.ops)
-    return of_vector(x), (jax.jacrev if only_reverse else jax.jacfwd)(of_vector)(x)
+    if any(op.name == "custom_vjp_call" for op in function.program.ops):
+        return plain(x), jax.jacrev(plain)(x)
+    return plain(x), jax.jacfwd(lambda x: guarded(function, layout.leaves(x))[0])(x)
 
 
 def rank_of(finding: Finding) -> int:
     return 0 if finding.local.root is None else finding.local.root.shape[1]
 
 
+def on_bound(bounds: Bounds | None, x: np.ndarray) -> np.ndarray:
+    """Which entries of `x`, or of a stack of them, lie on a bound without being fixed."""
+    if bounds is None:
+        return np.zeros(x.shape, bool)
+    return ((x <= bounds.low) | (x >= bounds.high)) & (bounds.low < bounds.high)
+
+
 def estimate_fields(
     objective: Objective, shown: Layout, finding: Finding, scatter: float, message: str
 ) -> dict[str, Any]:
     """The fields that every `Estimate` has. `scatter` multiplies the errors."""
-    local, x, size = finding.local, finding.x, len(finding.x)
+    local, x, size, bounds = finding.local, finding.x, len(finding.x), objective.bounds
     units = np.where(local.stiffness > 0, local.stiffness, 1) ** -0.5
     without_effect = np.eye(size)[~local.held & (local.stiffness == 0)]
     flat = np.reshape([*local.doubtful, *without_effect], (-1, size)).T
     root = np.full((size, 1), np.nan) if local.root is None else local.root
-    spread = Spread(shown, x, np.where(root == 0, 0, root * min(scatter, 1e150)), flat, units)
-    undetermined = spread.moved_by_flat(np.eye(size))
-    covariance = spread.root @ spread.root.T
-    if math.isinf(scatter):
-        covariance[covariance != 0] = np.inf
-        spread = replace(
-            spread, flat=np.hstack([flat, root / np.abs(root / units[:, None]).max(0)])
-        )
-
-    bounds = objective.bounds
-    on_bound = np.zeros(size, bool)
-    if bounds is not None:
-        on_bound = ((x <= bounds.low) | (x >= bounds.high)) & (bounds.low < bounds.high)
-    covariance[undetermined | on_bound] = covariance[:, undetermined | on_bound] = np.nan
-    covariance[undetermined, undetermined] = np.inf
-    if undetermined.any():
+    spread = Spread(shown, x, root, scatter, flat, units, on_bound(bounds, x))
+    if (undetermined := np.flatnonzero(spread.undetermined())).size:
         message += (
-            f" The data do not determine {shown.listed(np.flatnonzero(undetermined))}: other "
-            "values fit as well. Fix one with equal bounds, or remove it from the model."
+            f" The data do not determine {shown.listed(undetermined)}: other values fit as well. "
+            "Fix one with equal bounds, or remove it from the model."
         )
-    return {
-        "params": shown.result(x.copy()),
-        "stderr": shown.result(np.sqrt(np.diag(covariance))),
+    return spread.fields() | {
         "names": tuple(map(shown.name, range(size))),
-        "covariance": covariance,
-        "undetermined": tuple(map(shown.name, np.flatnonzero(undetermined))),
         "at_bounds": {} if bounds is None else bounds.sides(x, shown),
         "message": message,
-        "propagate": spread,
     }

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Protocol, overload
 
 import numpy as np
 
 from jaxgd.errors import InputError
 from jaxgd.results import trees
 from jaxgd.results.run import Status, bound_note
-from jaxgd.results.table import Result, Table, internal, number, with_error
+from jaxgd.results.table import INTERNAL, Result, Table, number, with_error
 from jaxgd.results.trees import PyTree
 
 
@@ -26,20 +26,12 @@ class Derived(NamedTuple):
     stderr: Any
 
 
-class Propagator(Protocol):
-    """Carries the covariance of an estimate through any function of its parameters."""
-
-    def __call__(self, function: Callable[[PyTree], Any]) -> Derived: ...
-
-    def through(self, function: Any, layout: Any) -> Derived: ...
-
-
 class Predictor(Protocol):
     """Evaluates a fitted model on new data."""
 
-    def values(self, params: PyTree, x: Any) -> np.ndarray: ...
+    def values(self, x: Any) -> np.ndarray: ...
 
-    def with_errors(self, propagate: Propagator, x: Any) -> Derived: ...
+    def with_errors(self, x: Any) -> Derived: ...
 
 
 def half_width(level: float, dof: Any) -> Any:
@@ -68,22 +60,23 @@ class Estimate(Result):
     converged: bool
     status: Status
     message: str
-    error_dof: float = internal(math.inf)
-    propagate: Propagator = internal()
+    error_dof: float = field(default=math.inf, kw_only=True, metadata=INTERNAL)
+    propagate: Callable[[Callable[[PyTree], Any]], Derived] = field(kw_only=True, metadata=INTERNAL)
 
     @property
     def correlation(self) -> np.ndarray:
         """The covariance scaled to a unit diagonal; NaN where there is no finite error."""
-        errors = np.sqrt(np.diag(self.covariance))
-        with np.errstate(invalid="ignore"):
-            return self.covariance / np.outer(errors, errors)
+        return _correlation(self.covariance)
 
     def interval(self, level: float = 0.95) -> Interval:
         """Confidence intervals, as (low, high), each in the structure of `params`."""
         return _interval(self.params, self.stderr, half_width(level, self.error_dof))
 
     def derive(self, function: Callable[[PyTree], Any]) -> Derived:
-        """The value and standard error of `function(params)`, by autodiff."""
+        """The value and standard error of `function(params)`, an array or a dict, by autodiff.
+
+        The error is NaN where the value depends on a parameter that lies on a bound.
+        """
         return self.propagate(function)
 
     def _facts(self) -> dict[str, str]:
@@ -123,18 +116,18 @@ class Fit(Estimate):
     steps: int
     method: str
     device: str
-    x: Any = internal()
-    y: np.ndarray = internal()
-    sigma: np.ndarray | None = internal()
-    model: Predictor = internal()
+    x: Any = field(kw_only=True, metadata=INTERNAL)
+    y: np.ndarray = field(kw_only=True, metadata=INTERNAL)
+    sigma: np.ndarray | None = field(kw_only=True, metadata=INTERNAL)
+    model: Predictor = field(kw_only=True, metadata=INTERNAL)
 
     def predict(self, x: Any) -> np.ndarray:
         """The fitted model at `x`."""
-        return self.model.values(self.params, x)
+        return self.model.values(x)
 
     def confidence_band(self, x: Any, level: float = 0.95) -> Interval:
         """Where the true curve lies at each `x`, as (low, high)."""
-        value, error = self.model.with_errors(self.propagate, x)
+        value, error = self.model.with_errors(x)
         return _interval(value, error, half_width(level, self.error_dof))
 
     def prediction_band(self, x: Any, level: float = 0.95, sigma: Any = None) -> Interval:
@@ -150,8 +143,13 @@ class Fit(Estimate):
                     "known. Pass sigma= to prediction_band."
                 )
             sigma = fitted[0]
-        value, error = self.model.with_errors(self.propagate, x)
+        value, error = self.model.with_errors(x)
         sigma = np.asarray(sigma, float)
+        if sigma.size not in (1, np.size(value)) or (sigma < 0).any():
+            raise InputError(
+                f"sigma must be one standard deviation, or one for each of the {np.size(value)} "
+                f"new points, and none negative. It has shape {sigma.shape}."
+            )
         noise = self.scatter * (sigma.reshape(np.shape(value)) if sigma.size > 1 else sigma.item())
         return _interval(value, np.hypot(error, noise), half_width(level, self.error_dof))
 
@@ -168,7 +166,8 @@ class Fit(Estimate):
 class Fits(Result):
     """Many fits of one model. Each field is that of a `Fit`, with a leading axis of data sets.
 
-    `status` and `message` are arrays of text. `fits[i]` is the whole `Fit` of data set i.
+    `status` and `message` are arrays of text. `fits[i]` is the whole `Fit` of data set i, and a
+    slice, a mask or a list of indices gives the `Fits` of those.
     """
 
     params: PyTree
@@ -186,29 +185,43 @@ class Fits(Result):
     bic: np.ndarray
     steps: np.ndarray
     device: str
-    error_dof: Any = internal()
-    source: Any = internal()
+    error_dof: Any = field(kw_only=True, metadata=INTERNAL)
+    source: Any = field(kw_only=True, metadata=INTERNAL)
 
     def __len__(self) -> int:
         return len(self.converged)
 
-    def __getitem__(self, index: int) -> Fit:
-        return self.source.single(range(len(self))[index])
+    @overload
+    def __getitem__(self, index: int | np.integer) -> Fit: ...
+
+    @overload
+    def __getitem__(self, index: slice | list[int] | np.ndarray) -> "Fits": ...
+
+    def __getitem__(self, index: Any) -> "Fit | Fits":
+        if isinstance(index, int | np.integer):
+            return self.source.single(index)
+        rows = np.arange(len(self))[index].ravel()
+
+        def taken(tree: PyTree) -> PyTree:
+            _, leaves, treedef = trees.flatten(tree)
+            return treedef.unflatten([a[rows] if isinstance(a, np.ndarray) else a for a in leaves])
+
+        parts = {f.name: taken(getattr(self, f.name)) for f in fields(self)}
+        return replace(self, **parts | {"source": self.source.take(rows)})
 
     def predict(self, x: Any = None) -> np.ndarray:
         """Each fitted model at a shared `x`, or at its own data's: one row per fit."""
-        return self.source.predict(self.params, x)
+        return self.source.predict(x)
 
     @property
     def residuals(self) -> np.ndarray:
         """The data minus the fitted models. It is as large as the data, so is made on demand."""
-        return self.source.residuals(self.params)
+        return self.source.residuals()
 
     @property
     def correlation(self) -> np.ndarray:
-        errors = np.sqrt(np.diagonal(self.covariance, axis1=1, axis2=2))
-        with np.errstate(invalid="ignore"):
-            return self.covariance / (errors[:, :, None] * errors[:, None, :])
+        """The covariance of each fit, scaled to a unit diagonal."""
+        return _correlation(self.covariance)
 
     def interval(self, level: float = 0.95) -> Interval:
         """Confidence intervals, as (low, high), each in the structure of `params`."""
@@ -226,6 +239,12 @@ class Fits(Result):
         title = f"Fits: {len(self) - failed.size:,} of {len(self):,} converged"
         header = ("parameter", "median", "median error")
         return Table(title, {"device": self.device}, header, rows, len(self.names), note)
+
+
+def _correlation(covariance: np.ndarray) -> np.ndarray:
+    errors = np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1))
+    with np.errstate(invalid="ignore"):
+        return covariance / (errors[..., :, None] * errors[..., None, :])
 
 
 def _interval(values: PyTree, errors: PyTree, reach: Any) -> Interval:

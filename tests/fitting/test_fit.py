@@ -22,14 +22,18 @@ def numpy_decay(t, height, rate):
     return height * np.exp(-rate * t)
 
 
-@pytest.mark.parametrize(("sigma", "absolute"), [(None, False), (SIGMA, False), (SIGMA, True), (2, True)])
+@pytest.mark.parametrize(
+    ("sigma", "absolute"), [(None, False), (SIGMA, False), (SIGMA, True), (2, True)]
+)
 def test_parameters_and_covariance_match_curve_fit(sigma, absolute):
     params, covariance = curve_fit(numpy_decay, T, Y, sigma=sigma, absolute_sigma=absolute, **TIGHT)
     fit = jaxgd.fit(decay, T, Y, START, sigma, absolute_sigma=absolute)
     assert list(fit.params.values()) == approx(params)
     assert fit.covariance == approx(covariance, rel=1e-5)
     assert fit.residuals == approx(Y - numpy_decay(T, *params), abs=1e-7)
-    assert fit.correlation[0, 1] == approx(covariance[0, 1] / np.prod(np.diag(covariance)) ** 0.5, 1e-5)
+    assert fit.correlation[0, 1] == approx(
+        covariance[0, 1] / np.prod(np.diag(covariance)) ** 0.5, 1e-5
+    )
 
 
 def test_a_sequence_start_gives_a_vector_with_the_signatures_names():
@@ -103,7 +107,10 @@ def test_several_predictors_in_any_container():
     models = [
         ((u, v), lambda x, a, b: a * jnp.exp(b * x[0]) * x[1]),
         (np.column_stack([u, v]), lambda x, a, b: a * jnp.exp(b * x[:, 0]) * x[:, 1]),
-        (pd.DataFrame({"v": v, "u": u, "w": np.nan}), lambda x, a, b: a * jnp.exp(b * x.u) * x["v"]),
+        (
+            pd.DataFrame({"v": v, "u": u, "w": np.nan}),
+            lambda x, a, b: a * jnp.exp(b * x.u) * x["v"],
+        ),
     ]
     for x, model in models:
         fit = jaxgd.fit(model, x, y, [1, 0])
@@ -145,7 +152,9 @@ def test_robust_losses_match_scipy_and_resist_outliers(loss):
     y = Y + 30 * (np.arange(40) % 13 == 5)
     options = {"loss": loss, "f_scale": 0.1, "gtol": 1e-14, **TIGHT}
     expected = least_squares(lambda p: numpy_decay(T, *p) - y, [3, 1.3], **options).x
-    assert jaxgd.fit(decay, T, y, [1, 1], loss=loss, loss_scale=0.1).params == approx(expected, 1e-5)
+    assert jaxgd.fit(decay, T, y, [1, 1], loss=loss, loss_scale=0.1).params == approx(
+        expected, 1e-5
+    )
     assert jaxgd.fit(decay, T, y, [1, 1], loss=loss).params == approx([3, 1.3], rel=0.1)
 
 
@@ -158,6 +167,75 @@ def test_95_percent_intervals_cover_95_percent(loss):
         low, high = fit.interval()
         hits += low["rate"] < 1.3 < high["rate"]
     assert stats.binomtest(int(hits), trials, 0.95).pvalue > 0.005
+
+
+@pytest.mark.parametrize("loss", ["huber", "cauchy"])
+def test_a_robust_scale_far_below_the_noise_is_refused(loss):
+    def peak(x, height, centre):
+        return height * jnp.exp(-((x - centre) ** 2) / 18)
+
+    x = np.linspace(0, 100, 200)
+    counts = np.random.default_rng(2).poisson(peak(x, 30, 50))  # most are exactly 0
+    with pytest.raises(jaxgd.FitError, match="loss_scale"):
+        jaxgd.fit(peak, x, counts, [30, 50], loss=loss)
+    with pytest.raises(jaxgd.FitError, match="loss_scale"):
+        jaxgd.fit(decay, T, Y, [3, 1.3], loss=loss, loss_scale=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["huber", "cauchy"])
+@pytest.mark.parametrize("outlier", [0, 5])
+def test_a_robust_fit_may_be_exact_apart_from_outliers(loss, outlier):
+    y = numpy_decay(T, 3, 1.3) + outlier * (np.arange(40) % 13 == 5)
+    fit = jaxgd.fit(decay, T, y, [1, 1], loss=loss)
+    assert fit.params == approx([3, 1.3])
+    assert fit.stderr.max() < 1e-6
+
+
+def test_a_band_keeps_its_width_where_the_chain_rule_passes_through_infinity():
+    def stretched(t, height, time, power):
+        return height / time * jnp.exp(-((t / time) ** power))
+
+    fit = jaxgd.fit(stretched, T[1:], Y[1:], [2, 0.8, 0.9])
+    height, time, _ = fit.params
+    slopes = np.array([1 / time, -height / time**2, 0])
+    reach = stats.t.ppf(0.975, 36) * (slopes @ fit.covariance @ slopes) ** 0.5
+    assert fit.confidence_band([0.0]).high == approx(height / time + reach)
+
+
+def test_what_depends_on_a_parameter_at_a_bound_has_no_error():
+    fit = jaxgd.fit(decay, T, Y, START, bounds={"rate": (None, 1.1)})
+    value, error = fit.derive(lambda p: {"twice": 2 * p["height"], "time": 1 / p["rate"]})
+    assert value == approx({"twice": 2 * fit.params["height"], "time": 1 / 1.1})
+    assert error == approx({"twice": 2 * fit.stderr["height"], "time": np.nan}, nan_ok=True)
+    assert np.isnan(fit.confidence_band([1])).all()
+
+
+@pytest.mark.parametrize("ends", [(2, 10), (2, None)])
+def test_a_default_start_lies_within_the_bounds(ends):
+    fit = jaxgd.fit(decay, T, numpy_decay(T, 3, 1.3), bounds={"height": ends})
+    assert fit.params == approx({"height": 3, "rate": 1.3})
+
+
+def test_values_are_dropped_where_x_has_no_entry_for_each_point():
+    grid = tuple(np.ogrid[:5, :6])
+    image = 2.0 * grid[0] + 3 * grid[1]
+    image[2, 3] = np.nan
+    fit = jaxgd.fit(lambda x, a, b: a * x[0] + b * x[1], grid, image, [1, 1], missing="drop")
+    assert (fit.params, fit.dof) == (approx([2, 3]), 27)
+
+
+@pytest.mark.parametrize("points", [10, 10_000])
+def test_a_fit_does_not_change_with_the_users_arrays(points):
+    x = np.linspace(1, 2, points)
+    y, sigma = 2 * x, np.ones(points)
+    fit = jaxgd.fit(lambda x, a: a * x, x, y, [1], sigma)
+    x[:] = y[:] = sigma[:] = 0
+    assert (fit.x[0], fit.y[0], fit.sigma[0]) == (1, 2, 1)
+
+
+def test_a_prediction_band_needs_a_sigma_for_each_point():
+    with pytest.raises(jaxgd.InputError, match="each of the 3"):
+        jaxgd.fit(decay, T, Y, START).prediction_band([1, 2, 3], sigma=[1, 2])
 
 
 def test_a_likelihood_gets_its_textbook_errors():

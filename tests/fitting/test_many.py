@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from pytest import approx
 
@@ -25,7 +26,12 @@ def assert_same(fits, index, fit):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"sigma": 1 + T}, {"sigma": 0.1, "absolute_sigma": True}, {"bounds": {"rate": (0.9, 1.4)}}],
+    [
+        {},
+        {"sigma": 1 + T},
+        {"sigma": 0.1, "absolute_sigma": True},
+        {"bounds": {"rate": (0.9, 1.4)}},
+    ],
 )
 def test_each_row_equals_its_own_fit(options):
     fits = jaxgd.fit_many(decay, T, YS, START, **options)
@@ -64,3 +70,88 @@ def test_a_model_may_run_numpy_on_a_shared_x():
 def test_transposed_data_is_recognised():
     with pytest.raises(ValueError, match="Transpose"):
         jaxgd.fit_many(decay, T, YS.T, START)
+
+
+def test_a_model_may_run_numpy_on_each_x():
+    x = T + np.arange(2)[:, None]
+    fits = jaxgd.fit_many(lambda x, a: a * np.sin(x), x, 2 * np.sin(x))
+    assert fits.predict() == approx(2 * np.sin(x))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": np.array([T, np.where(T == 4, np.inf, T)])}, "x has inf"),
+        ({"start": {"height": [1, np.nan], "rate": 1}}, "start has nan for height"),
+        ({"start": [[1, 1], [-1, 1]], "bounds": {"height": (0, 9)}}, "outside its bounds"),
+    ],
+)
+def test_a_bad_x_or_start_spoils_only_its_own_row(changes, message):
+    with pytest.warns(jaxgd.ConvergenceWarning, match=message):
+        fits = jaxgd.fit_many(**{"model": decay, "x": T, "ys": YS[:2], "start": START} | changes)
+    assert fits.converged.tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("feature", "in_batch"),
+    [
+        (lambda x: x * x, True),
+        (lambda x: x - x.mean(), False),
+        (lambda x: x - x[0], False),
+        (lambda x: x / len(x), False),
+        (lambda x: x - np.median(x), False),
+    ],
+)
+def test_dropped_points_are_hidden_from_a_model_that_looks_at_them_all(feature, in_batch):
+    ys = YS[:2].copy()
+    ys[1, :5] = np.nan
+    fits = jaxgd.fit_many(lambda x, b, a: a + b * feature(x), T, ys, [1, 1], missing="drop")
+    assert fits.params[1] == approx(np.polyfit(feature(T[5:]), ys[1, 5:], 1))
+    assert (fits.message[1] == "Converged.") == in_batch
+
+
+def test_as_many_predictors_as_data_sets_are_still_shared():
+    u, v = T, np.sin(T)
+    for x in (np.array([u, v]), (u, v)):
+        fits = jaxgd.fit_many(lambda x, a, b: a * x[0] + b * x[1], x, [2 * u + v, u - v], [0, 0])
+        assert fits.params == approx(np.array([[2, 1], [1, -1]]))
+
+
+def test_a_vector_with_as_many_entries_as_data_sets_is_never_misread():
+    ys, start = [1 + 2 * T, 3 - T], {"c": [0, 0]}
+    expected = approx(np.array([[1, 2], [3, -1]]))
+    assert jaxgd.fit_many(lambda x, c: c[0] + c[1] * x, T, ys, start).params["c"] == expected
+
+    def series(x, c):
+        return (c * x[:, None] ** np.arange(2)).sum(1)
+
+    with pytest.raises(ValueError, match="one vector for all or a number for each"):
+        jaxgd.fit_many(series, T, ys, start)
+    assert jaxgd.fit_many(series, T, ys, [start] * 2).params["c"] == expected
+
+
+@pytest.mark.parametrize("holder", [list, pd.DataFrame])
+def test_each_x_may_come_in_a_list_or_a_frame(holder):
+    x = T + np.arange(2)[:, None]
+    start = pd.Series({"rate": 1, "height": 2})
+    fits = jaxgd.fit_many(decay, holder(x), holder(3 * np.exp(-x / 2)), start)
+    assert (fits.params["height"], fits.params["rate"]) == (approx([3, 3]), approx([0.5, 0.5]))
+
+
+def test_a_slice_or_a_mask_selects_fits():
+    fits = jaxgd.fit_many(decay, T, YS, START)
+    for index in (slice(5, 9), RATES[:, 0] > 1.9, [7, 3]):
+        some, rates = fits[index], fits.params["rate"][index]
+        assert some.params["rate"] == approx(rates)
+        assert some[-1].params["rate"] == approx(rates[-1])
+        curves = some.params["height"][:, None] * np.exp(-rates[:, None] * T)
+        assert some.residuals == approx(YS[index] - curves)
+
+
+def test_data_written_over_is_not_taken_for_the_fitted_data():
+    ys = YS.copy()
+    fits = jaxgd.fit_many(decay, T, ys, START)
+    ys[3, 4] += 1
+    for use in (lambda: fits[3], lambda: fits.residuals):
+        with pytest.raises(ValueError, match="changed in place"):
+            use()
