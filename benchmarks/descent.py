@@ -46,9 +46,9 @@ def main():
     ours, target = descend(line, START, data), 10 if jax.__version_info__ < (0, 11) else 2
     compare("A, 100,000 steps", "optax scan", ours, scan(line, START, data), target)
     compare("A, 100,000 steps", "numba", ours, lambda: numba_loop(*data, STEPS))
-    ours, work = descend(line, START, large), "A on a million rows (peers: 100 steps, scaled)"
-    compare(work[:43], "optax scan, scaled", ours, scan(line, START, large, steps=100), 1000, 1000)
-    compare(work[:43], "numba, scaled", ours, lambda: numba_loop(*large, 100), 100, 1000)
+    ours, work = descend(line, START, large), "A on a million rows"
+    compare(work, "optax scan, 100 x 1,000", ours, scan(line, START, large, steps=100), 1000, 1000)
+    compare(work, "numba, 100 steps x 1,000", ours, lambda: numba_loop(*large, 100), 100, 1000)
     for cost, start, args in ((decay, START, data), (rosenbrock, {"b0": -1.2, "b1": 1.0}, ())):
         sides = descend(cost, start, args), scan(cost, start, args)
         compare(f"{cost.__name__}, 100,000 steps", "optax scan", *sides, 1 / 1.15)

@@ -165,7 +165,7 @@ def suite():
         Problem("variably dimensioned", variably_dimensioned, 1 - np.arange(1, 51) / 50, least=0),
         Problem("chained Rosenbrock", rosenbrock, np.zeros(100), least=0),
         Problem("chained Rosenbrock", rosenbrock, np.zeros(500), least=0),
-        Problem("Broyden tridiagonal", broyden_tridiagonal, -np.ones(10_000), least=0),
+        Problem("Broyden tridiagonal", broyden_tridiagonal, -np.ones(10_000)),
         Problem("paired Rosenbrock", paired_rosenbrock, np.tile([-1.2, 1], 50_000), least=0),
         Problem("denoising", denoising, np.zeros(100_000), (steps,)),
         Problem("logistic, unscaled", logistic, np.zeros(11), classes(10_000, 10, 4)),
@@ -182,7 +182,9 @@ def suite():
             (mixed,),
             [(0, 1), anywhere, (0.01, None), anywhere, (0.01, None)],
         ),
-        Problem("non-negative squares", least_squares, np.ones(40), (plain, noisy), [(0, None)] * 40),
+        Problem(
+            "non-negative squares", least_squares, np.ones(40), (plain, noisy), [(0, None)] * 40
+        ),
         Problem("absolute errors", absolute_errors, np.zeros(6), (few, noisy)),
     ]
     return [problem._replace(start=np.asarray(problem.start, float)) for problem in problems]

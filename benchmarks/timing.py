@@ -43,4 +43,6 @@ def mean_ratio(work, ratios, target):
 
 
 def _against(ratio, target):
-    return "" if target is None else f"  target {target:.3g}x{'' if ratio >= target else ', MISSED'}"
+    return (
+        "" if target is None else f"  target {target:.3g}x{'' if ratio >= target else ', MISSED'}"
+    )

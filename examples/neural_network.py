@@ -12,7 +12,10 @@ inside = (points**2).sum(1) < 0.6
 
 
 def layer(inputs, outputs):
-    return {"weights": random.normal(size=(inputs, outputs)) / inputs**0.5, "bias": np.zeros(outputs)}
+    return {
+        "weights": random.normal(size=(inputs, outputs)) / inputs**0.5,
+        "bias": np.zeros(outputs),
+    }
 
 
 def score(params, points):

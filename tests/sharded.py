@@ -90,7 +90,9 @@ def two_processes(port, index):
     endless = {"method": jaxgd.gradient_descent(1e-3), "steps": 10**9}
     timed = jaxgd.minimize(cost, [1, 1], data, **endless, stop=jaxgd.time_limit(0.5))
     # Only one process asks to stop, and both must.
-    asked = jaxgd.minimize(cost, [1, 1], data, **endless, callback=lambda s: s.step == 9 and index == "1")
+    asked = jaxgd.minimize(
+        cost, [1, 1], data, **endless, callback=lambda s: s.step == 9 and index == "1"
+    )
     assert asked.steps == 9
     with pytest.raises(ValueError, match="same number of rows"):
         jaxgd.shard_rows(T[: 4 + 4 * int(index)])

@@ -59,7 +59,9 @@ def test_when_one_process_dies_the_other_ends_with_an_error(port):
 
 
 def test_the_example_for_many_hosts_runs(port):
-    codes, outputs = launch([["examples/many_hosts.py", f"127.0.0.1:{port}", 2, i] for i in (0, 1)], 1)
+    codes, outputs = launch(
+        [["examples/many_hosts.py", f"127.0.0.1:{port}", 2, i] for i in (0, 1)], 1
+    )
     assert codes == [0, 0], "\n".join(outputs)
     assert "points 200,000" in outputs[0]
 

@@ -51,7 +51,9 @@ def test_the_network_example_learns():
     assert runpy.run_path(str(ROOT / "examples" / "neural_network.py"))["accuracy"] > 0.95
 
 
-@pytest.mark.parametrize(("setting", "expected"), [({}, "True"), ({"JAX_ENABLE_X64": "0"}, "False")])
+@pytest.mark.parametrize(
+    ("setting", "expected"), [({}, "True"), ({"JAX_ENABLE_X64": "0"}, "False")]
+)
 def test_importing_is_light_and_respects_the_users_precision(setting, expected):
     code = (
         "import sys, jax, jaxgd; print(jax.config.jax_enable_x64, "

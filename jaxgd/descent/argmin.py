@@ -13,10 +13,11 @@ from jaxgd.descent import krylov, loop
 from jaxgd.descent.request import judged
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method
-from jaxgd.methods.linear import cholesky, least_shift, unit_diagonal
+from jaxgd.methods.linear import cholesky, diagonal, inner, least_shift, unit_diagonal
 from jaxgd.methods.tolerance import cost_noise, digits, overshoot, shortfall, weakness
 from jaxgd.problem.arrays import Array, whole_number
 from jaxgd.problem.cache import NESTED, run_compiled
+from jaxgd.problem.fusion import as_one_kernel_unless_vmapped
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem, require_gradient
 from jaxgd.results.trees import PyTree
@@ -63,7 +64,8 @@ def _parameters(
 ) -> PyTree:
     @jax.custom_jvp
     def solve(objective: Objective, methods: list[Method], start: Array) -> tuple[Array, Array]:
-        return _solve(objective, methods, start, limits)
+        function = functools.partial(_solve, limits=limits)
+        return as_one_kernel_unless_vmapped(function, objective, methods, start)
 
     @solve.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -106,7 +108,9 @@ def _solve(
         # A loop of at most one turn: under vmap, `lax.cond` would run every stage for every solve.
         found = lax.while_loop(
             lambda carry: ~carry[0][2] & carry[1],
-            functools.partial(lambda m, n, carry: (attempt(m, n, carry[0][0]), False), method, limit),
+            functools.partial(
+                lambda m, n, carry: (attempt(m, n, carry[0][0]), False), method, limit
+            ),
             (found, True),
         )[0]
     x, smooth, solved = found
@@ -118,25 +122,27 @@ def _check(objective: Objective, x: Array, start: Array) -> tuple[Array, Array]:
     eps, traits = objective.eps, objective.traits
     if x.size <= plans.FEW:
         cost, gradient, hessian = objective.derivatives(x)
-        held, stiffness = objective.held(x, gradient), jnp.abs(jnp.diag(hessian))
+        held, stiffness = objective.held(x, gradient), jnp.abs(diagonal(hessian))
         gradient = jnp.where(held, 0, gradient)
         step = _solver(hessian, held, least_shift(x.size, eps))[0](-gradient)
         # Beside the floor of a curved valley, the curvature along it may be just below zero.
         definite = _solver(hessian, held, eps**0.5)[1]
     else:
-        cost, gradient, stiffness, step, _, curvature, solved, held = krylov.newton_step(objective, x)
+        cost, gradient, stiffness, step, _, curvature, solved, held = krylov.newton_step(
+            objective, x
+        )
         definite = (curvature > -(eps**0.5)) & (solved | (curvature <= 0))
         if not traits.kinked:
             # L-BFGS may stop a little short. The step, good to five digits, finishes the job.
             nearly = definite & (shortfall(x, step, cost, stiffness, start, eps).max() <= 1e3)
-            nearly |= definite & (-jnp.vdot(gradient, step) <= cost_noise(x, cost, stiffness, eps))
+            nearly |= definite & (-inner(gradient, step) <= cost_noise(x, cost, stiffness, eps))
             x = objective.clip(x + jnp.where(nearly, step, 0))
             step *= jnp.where(nearly, krylov.RESIDUAL, 1).astype(x.dtype)
     zero = 0 if x.size <= plans.FEW else eps  # where each method stops
     close = jnp.all(shortfall(x, step, cost, stiffness, start, eps, zero) <= 1)
 
     # Past the step the slope must turn, which it does not at an inflection.
-    gain, noise = -jnp.vdot(gradient, step), cost_noise(x, cost, stiffness, eps)
+    gain, noise = -inner(gradient, step), cost_noise(x, cost, stiffness, eps)
     beyond = objective.clip(x + jnp.where(gain > 0, overshoot(gain, noise), 0) * step)
     # An entry whose curvature is fading must rise ahead, and those with none must not fall.
     weak, reach = weakness(x, step, cost, stiffness, eps)
@@ -149,16 +155,18 @@ def _check(objective: Objective, x: Array, start: Array) -> tuple[Array, Array]:
         point = lax.select_n(turn, beyond, x + ahead, x - ahead)
         found, slope = objective.value_and_grad(objective.clip(point))
         rises = ~(found <= cost + noise) if traits.fading or traits.jumps else ~(found < cost)
-        turns = ~(gain > 0) | ~(jnp.vdot(jnp.where(held, 0, slope), step) < 0) | (found > cost)
+        turns = ~(gain > 0) | ~(inner(jnp.where(held, 0, slope), step) < 0) | (found > cost)
         return turn + 1, passed & jnp.where(turn == 0, turns, rises)
 
-    passed = close & definite & jnp.isfinite(cost + gradient.sum()) & ~jnp.any(dead & (gradient != 0))
+    passed = (
+        close & definite & jnp.isfinite(cost + gradient.sum()) & ~jnp.any(dead & (gradient != 0))
+    )
     probes = jnp.where(jnp.any(ahead), 3, 1)
     return x, lax.while_loop(lambda c: c[1] & (c[0] < probes), probe, (jnp.int32(0), passed))[1]
 
 
 def _solver(hessian: Array, held: Array, shift: float) -> tuple[Callable[[Array], Array], Array]:
-    scaled, unit = unit_diagonal(hessian, jnp.abs(jnp.diag(hessian)), held)
+    scaled, unit = unit_diagonal(hessian, jnp.abs(diagonal(hessian)), held)
     solve, definite = cholesky(scaled + shift * jnp.eye(len(unit), dtype=unit.dtype))
     return lambda b: unit * solve(unit * b), definite
 
@@ -201,7 +209,7 @@ def _implicit_tangent(objective: Objective, change: Objective, x: Array) -> Arra
         return unit * times(unit * v) + jnp.where(unit > 0, 0, v)
 
     def solve(times: Callable[[Array], Array], b: Array) -> Array:
-        limit, enough = krylov.iteration_limit(x.size), eps**1.3 * jnp.vdot(b, b)
+        limit, enough = krylov.iteration_limit(x.size), eps**1.3 * inner(b, b)
         solution, _, _, solved = krylov.conjugate_gradients(times, b, limit, enough, eps)
         return jnp.where(solved, solution, jnp.nan)
 

@@ -23,6 +23,7 @@ from jaxgd.results import Status
 
 BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
 FIRST_REVIEW, REVIEW_RATIO = 64, 1.5  # so a run overshoots convergence by at most half
+NEARLY = 1e4  # tolerances; a smooth step this short is worth taking even among kinks
 WAKE_BY = 10_000  # steps; longer than the usual warm-up
 MAX_JUMPS = 12  # to lower points that the verdict found, in one stage
 
@@ -108,6 +109,10 @@ class Course:
         return np.asarray(self.state.x)
 
     @property
+    def methods(self) -> str:
+        return ", then ".join(self.ledger.methods)
+
+    @property
     def home(self) -> Any:
         return getattr(self.stepped, "objective", self.stepped).home
 
@@ -173,13 +178,14 @@ class Course:
         has_next = ledger.stage + 1 < len(self.plan)
         can_jump = self.state.done and finding.better is not None and ledger.jumps < MAX_JUMPS
         can_jump &= finding.kind != Kind.PLATEAU or ledger.jumps < 2
+        is_jammed = self.judged.traits.kinked and not 1 < finding.left.max() < NEARLY
         # A run on the user's own formula must show what that formula does, unaided.
         is_aided = finding.better is not None and self.stepped.formula is self.judged.formula
         can_jump, x = can_jump and is_aided, finding.better if is_aided else finding.x
         assert x is not None
         if finding.kind in (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE):
             self._end(Status.STALLED, finding)
-        elif can_jump and not (has_next and (ledger.jumps >= 2 or self.judged.traits.kinked)):
+        elif can_jump and not (has_next and (ledger.jumps >= 2 or is_jammed)):
             ledger.jumps += 1
             self.begin(x)
         elif has_next:

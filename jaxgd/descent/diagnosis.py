@@ -37,6 +37,8 @@ def explain(course: Course, status: Status, finding: Finding, fault: str = "") -
     objective, steps = course.judged, _count(course.steps, "step")
     names = objective.layout.listed(finding.involved)
     match status:
+        case Status.CONVERGED:
+            return converged_message(objective, finding, course.steps)
         case Status.DIVERGED:
             return (
                 f"Diverged after {steps}: the cost grew. {_rate_advice(course, finding)} "
@@ -65,17 +67,19 @@ def explain(course: Course, status: Status, finding: Finding, fault: str = "") -
             )
     reason = course.rule.reason if course.rule else "another process asked to"
     opening = {
-        Status.CONVERGED: f"Converged in {steps}",
         Status.COMPLETED: f"Took the {steps} asked for",
         Status.STOPPED: f"Stopped after {steps} because {reason}",
         Status.STEP_LIMIT: f"Reached the limit of {steps}",
         Status.STALLED: f"Stalled after {steps}",
     }[status]
     if finding.kind == Kind.MINIMUM:
-        opening += "" if status == Status.CONVERGED else ", and converged"
-        return f"{opening}.{_about_minimum(objective, finding)}"
+        return f"{opening}, and converged.{_about_minimum(objective, finding)}"
     cause = _wrong_formula(course, finding) or _why_short(course, status, finding)
     return f"{opening}, short of the minimum{_distance(objective, finding)}. {cause}"
+
+
+def converged_message(objective: Objective, finding: Finding, steps: int) -> str:
+    return f"Converged in {_count(steps, 'step')}.{_about_minimum(objective, finding)}"
 
 
 def _count(number: int, noun: str) -> str:

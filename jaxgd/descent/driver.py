@@ -49,7 +49,10 @@ def _drive_group(
         counts, started = np.minimum(allowed, pace), time.monotonic()
         chunks, interrupted = _advance(group, counts, length, shuffler)
         now = time.monotonic()
-        kept = [c.absorb(k.costs[: k.taken], k.xs[: k.taken], now - began) for c, k in zip(group, chunks)]
+        kept = [
+            c.absorb(k.costs[: k.taken], k.xs[: k.taken], now - began)
+            for c, k in zip(group, chunks)
+        ]
         seconds, interrupted, kept = _agree(group, now - started, interrupted, kept)
         if any(n < k.taken and c.ending == Status.STOPPED for n, k, c in zip(kept, chunks, group)):
             chunks, _ = _advance(group, np.array(kept), length, shuffler)  # to land on that step
@@ -100,7 +103,7 @@ def _advance(
     if len(group) == 1:
         rows = shuffler and shuffler.indices(lead.steps, int(count), length)
         arguments = lead.stepped, lead.method, lead.state, count, rows
-        chunk = run_compiled(loop.chunk, *arguments, home=lead.home, length=length)
+        chunk = run_compiled(loop.chunk, *arguments, home=lead.home, length=length, over=lead.home)
         interrupted = _wait(chunk)
         record = (np.asarray(part) for part in chunk[1:])
         return [loop.Chunk(chunk.state, *record)], interrupted

@@ -14,7 +14,9 @@ from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
 SCALING_ROUNDS = 8
-SADDLE_WORK = 2 * 10**7  # numbers computed in looking for negative curvature off the gradient's path
+SADDLE_WORK = (
+    2 * 10**7
+)  # numbers computed in looking for negative curvature off the gradient's path
 RESIDUAL = 1e-5  # the share of the gradient that the step may leave unexplained
 
 

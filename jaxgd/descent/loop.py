@@ -14,7 +14,8 @@ from jax import lax
 
 from jaxgd.methods.contract import Method, State
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.devices import Home, split_batch
+from jaxgd.problem.devices import Home, is_one_cpu, split_batch
+from jaxgd.problem.fusion import as_one_kernel
 
 
 class Chunk(NamedTuple):
@@ -31,14 +32,20 @@ def init(objective: Any, method: Method, x: Array) -> State:
 
 
 def chunk(
-    objective: Any, method: Method, state: State, count: Array, batches: Array, length: int
+    objective: Any,
+    method: Method,
+    state: State,
+    count: Array,
+    batches: Array,
+    length: int,
+    over: Home,
 ) -> Chunk:
     """Up to `count` steps. `batches`, if any, holds the rows of the data for each step."""
 
     def step(state: State, rows: Array) -> tuple[State, Array]:
         return method.step(objective if rows is None else objective.on(rows), state)
 
-    return _scan(step, method.adaptive, state, count, batches, length)
+    return _scan(step, method.adaptive, state, count, batches, length, over)
 
 
 def chunks(
@@ -52,7 +59,7 @@ def chunks(
         def step(states: State, _: None) -> tuple[State, Array]:
             return jax.vmap(lambda method, state: method.step(objective, state))(methods, states)
 
-        end = _scan(step, methods.adaptive, states, counts, None, length)
+        end = _scan(step, methods.adaptive, states, counts, None, length, over)
         return end._replace(costs=end.costs.T, xs=end.xs.swapaxes(0, 1))
 
     return split_batch(part, over)(objective, (methods, states, counts))
@@ -65,6 +72,7 @@ def _scan(
     count: Array,
     batches: Array,
     length: int,
+    home: Home,
 ) -> Chunk:
     def body(carry: tuple[State, Array], rows: Array) -> tuple[Any, tuple[Array, Array]]:
         state, taken = carry
@@ -82,7 +90,8 @@ def _scan(
         new, cost = (_once_if if may_finish else lax.cond)(live.any(), advance, wait, state)
         return (new, taken + live), (cost, state.x)
 
-    (state, taken), (costs, xs) = lax.scan(body, (state, jnp.zeros_like(count)), batches, length)
+    scan = functools.partial(lax.scan, body, (state, jnp.zeros_like(count)), batches, length)
+    (state, taken), (costs, xs) = as_one_kernel(scan) if is_one_cpu(home) else scan()
     return Chunk(state, taken, costs, xs)
 
 

@@ -10,7 +10,7 @@ from jaxgd.descent.request import LOST, Request, judged, run_all, warn
 from jaxgd.descent.stopping import Callback, Rule, read_rules
 from jaxgd.errors import InputError, InputTypeError, NotFiniteError
 from jaxgd.problem.arrays import whole_number
-from jaxgd.problem.problem import Problem, refuse_tracers
+from jaxgd.problem.problem import Problem
 from jaxgd.problem.tracing import require_callable
 from jaxgd.results import Run, Snapshot, Status
 

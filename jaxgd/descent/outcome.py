@@ -106,7 +106,7 @@ def _run(
         status=status,
         message=message,
         history=History(costs, layout.tree(xs), ledger.costs.stride, ledger.xs.stride),
-        method=", then ".join(ledger.methods),
+        method=course.methods,
         learning_rate=course.method.learning_rate(course.state) if ledger.methods else None,
         path=getattr(course.stepped, "path", "plain"),
         device=devices.describe(course.judged.home),

@@ -9,13 +9,12 @@ from jaxgd.descent import krylov
 from jaxgd.descent.kinks import is_minimum_at_kink
 from jaxgd.descent.local import Local, from_hessian, from_normal_equations, is_finite
 from jaxgd.descent.probes import LADDER, RATIO, Course, Probe, Prober
-from jaxgd.methods.plan import FEW
+from jaxgd.methods.plan import CHEAP_HESSIAN, FEW
 from jaxgd.methods.tolerance import digits, extent, overshoot, shortfall, travelled, weakness
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective, value
 
 MAX_PROBED = 8  # doubtful directions; each may take 40 evaluations
-CHEAP_HESSIAN = 10**7  # numbers computed; beyond it, first try to settle the matter with less
 
 
 class Kind(enum.Enum):
@@ -77,7 +76,9 @@ def _left(objective: Objective, x: np.ndarray, start: np.ndarray, local: Local) 
 def proved_at_kink(objective: Objective, x: np.ndarray) -> Finding:
     """The finding at a point that a method has itself proved to be a minimum."""
     cost, zeros = float(objective.fetch(value, x)), np.zeros(len(x))
-    return Finding(Kind.MINIMUM, x, Local(cost, zeros, zeros > 0, zeros, zeros), zeros, at_kink=True)
+    return Finding(
+        Kind.MINIMUM, x, Local(cost, zeros, zeros > 0, zeros, zeros), zeros, at_kink=True
+    )
 
 
 def _survey(
@@ -186,7 +187,11 @@ def _test_beyond_the_step(prober: Prober, finding: Finding) -> Finding:
     if not prober.slope(prober.moved(length * local.step), local.step) < 0:
         return finding
     probe = prober.climb(local.step, np.array([length]))
-    return _after_fall(finding, probe, _involved(local.step, local), Kind.SADDLE) if probe.falls else finding
+    return (
+        _after_fall(finding, probe, _involved(local.step, local), Kind.SADDLE)
+        if probe.falls
+        else finding
+    )
 
 
 def _both_ways(prober: Prober, direction: np.ndarray) -> list[Probe]:
@@ -233,7 +238,9 @@ def _weak_entries(prober: Prober) -> tuple[np.ndarray, np.ndarray]:
     """The entries whose curvature may be fading away, steepest first, and all natural lengths."""
     x, local, objective = prober.x, prober.local, prober.objective
     weak, reach = weakness(x, local.step, local.cost, local.stiffness, objective.eps)
-    indices = np.flatnonzero(~local.held & ((local.stiffness == 0) | (weak & objective.traits.fading)))
+    indices = np.flatnonzero(
+        ~local.held & ((local.stiffness == 0) | (weak & objective.traits.fading))
+    )
     return indices[np.argsort(-np.abs(local.gradient[indices]), kind="stable")], reach
 
 

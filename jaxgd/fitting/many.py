@@ -13,13 +13,13 @@ from jaxgd.errors import JaxgdError
 from jaxgd.fitting.batcher import Batcher
 from jaxgd.fitting.datasets import Datasets, read_datasets
 from jaxgd.fitting.fit import Options
-from jaxgd.fitting.solve import STEP_LIMIT
 from jaxgd.fitting.source import source_of
 from jaxgd.fitting.uncertainty import on_bound
 from jaxgd.problem import devices
 from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Fits, Status
 
+SECOND_LIMIT = 1000
 FIRST_LIMIT = 25  # steps; the few fits that need more are gathered, so they hold up only each other
 STATISTICS = ("chi_square", "reduced_chi_square", "dof", "r_squared", "aic", "bic")
 
@@ -55,7 +55,7 @@ def fit_many(
     try:
         with Progress(len(work.status), "fit", progress) as bar:
             slow = work.in_batches(np.arange(len(work.status)), FIRST_LIMIT, bar)
-            work.in_batches(slow, STEP_LIMIT, bar)
+            work.in_batches(slow, SECOND_LIMIT, bar)
             for index in np.flatnonzero(~work.settled):
                 work.alone(int(index))
                 bar.update(work.finished)

@@ -6,20 +6,23 @@ from typing import Any
 import numpy as np
 
 from jaxgd.descent.course import Course, new_ledger
-from jaxgd.descent.diagnosis import CENTRE
+from jaxgd.descent.diagnosis import CENTRE, converged_message
 from jaxgd.descent.driver import drive
 from jaxgd.descent.outcome import judge
 from jaxgd.descent.verdict import Finding, Kind
 from jaxgd.errors import NotFiniteError
 from jaxgd.fitting.linear import solve_linear
+from jaxgd.fitting.plain import solve_plain
 from jaxgd.gradients.locate import locate_not_finite
+from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.plan import Stage
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
 
-STEP_LIMIT = 5000  # a long curved valley can take a few thousand
+# A long curved valley can take thousands of steps, so the limit is about a second's work.
+STEP_WORK, FEWEST_STEPS, MOST_STEPS = 10**9, 500, 20_000
 CAUTIOUS_DAMPING = 1e2
 
 
@@ -55,6 +58,12 @@ def solve(problem: Problem, progress: bool | None) -> Solution:
         message = "Solved directly, since the model is linear in its parameters."
         return Solution(objective, finding, Status.CONVERGED, message, steps, "direct")
 
+    if (plain := solve_plain(objective, start)) is not None:
+        message = converged_message(objective, *plain)
+        return Solution(
+            objective, plain[0], Status.CONVERGED, message, plain[1], LevenbergMarquardt.name
+        )
+
     first = _descend(problem, start, LevenbergMarquardt(), progress)
     if first.status == Status.CONVERGED:
         return first
@@ -78,8 +87,10 @@ def _descend(
     problem: Problem, x: np.ndarray, method: LevenbergMarquardt, progress: bool | None
 ) -> Solution:
     objective = problem.objective
-    course = Course(objective, objective, [Stage(method, STEP_LIMIT)], new_ledger(x), None)
+    limit = int(np.clip(STEP_WORK // (objective.work * x.size), FEWEST_STEPS, MOST_STEPS))
+    plan = [Stage(method, limit)] + [Stage(BFGS(), limit)] * objective.traits.kinked
+    course = Course(objective, objective, plan, new_ledger(x), None)
     course.begin(x)
     drive([course], progress)
     status, finding, message = judge(problem, course)
-    return Solution(objective, finding, status, message, course.steps, method.name)
+    return Solution(objective, finding, status, message, course.steps, course.methods)

@@ -10,7 +10,7 @@ from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.gradients.numeric import Differences
 from jaxgd.gradients.slips import name_slip
 from jaxgd.problem.objective import Objective, value_and_grad
-from jaxgd.problem.problem import Problem, build_problem, refuse_tracers, require_gradient
+from jaxgd.problem.problem import Problem, build_problem, require_gradient
 from jaxgd.problem.tracing import require_callable
 from jaxgd.results import GradientReport
 

@@ -36,7 +36,9 @@ class Differences:
         self.size = np.abs(directions * x).max(1) / np.abs(directions).max(1) ** 2
         # A size that the cost cannot feel, such as 1e-17 for zero, is no guide to a step.
         change = np.abs(self.sides(self.size / 8) - self.cost).max(0)
-        self.unit = np.where(change <= objective.eps**0.5 * abs(self.cost), np.maximum(self.size, 1), self.size)
+        self.unit = np.where(
+            change <= objective.eps**0.5 * abs(self.cost), np.maximum(self.size, 1), self.size
+        )
 
     def sides(self, lengths: np.ndarray) -> np.ndarray:
         arguments = self.x, self.directions, lengths.astype(self.x.dtype)

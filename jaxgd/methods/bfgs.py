@@ -34,7 +34,7 @@ class BFGS(SecantMethod):
         own = (jnp.abs(cost) / gradient.size / gradient**2).astype(gradient.dtype)
         return jnp.diag(jnp.where(jnp.isfinite(own) & (own > 0), own, rate))
 
-    def times(self, model: Array, learnt: Array, gradient: Array) -> Array:
+    def times(self, model: Array, gradient: Array) -> Array:
         return model @ gradient
 
     def diagonal(self, model: Array) -> Array:

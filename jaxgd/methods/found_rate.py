@@ -24,7 +24,7 @@ class FoundRate(SecantMethod):
     def first_model(self, cost: Array, gradient: Array, rate: Array) -> Array:
         return rate
 
-    def times(self, model: Array, learnt: Array, gradient: Array) -> Array:
+    def times(self, model: Array, gradient: Array) -> Array:
         return model * gradient
 
     def diagonal(self, model: Array) -> Array:

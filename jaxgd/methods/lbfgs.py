@@ -9,20 +9,26 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxgd.methods.contract import Method
 from jaxgd.methods.secant import SecantMethod
 from jaxgd.problem.arrays import Array, whole_number
 
+LEEWAY = 3.0  # a diagonal within this factor of uniform is noise, and would only break symmetries
+
 
 class Pairs(NamedTuple):
-    """A ring of recent steps and changes of gradient, with a spare row for an unusable pair."""
+    """A ring of recent steps S and changes of gradient Y, with a spare row for an unusable pair.
+
+    `inverse` is that of R, where R[i, j] is S[i]·Y[j] if pair i is no newer than pair j, else 0.
+    """
 
     moves: Array
     changes: Array
     curvatures: Array
+    inverse: Array
     diagonal: Array
+    uniform: Array  # the one number that fits the last pair best
 
 
 @jax.tree_util.register_dataclass
@@ -36,27 +42,18 @@ class LBFGS(SecantMethod):
 
     def first_model(self, cost: Array, gradient: Array, rate: Array) -> Pairs:
         ring = jnp.zeros((self.memory + 1, gradient.size), gradient.dtype)
-        return Pairs(ring, ring, jnp.ones_like(ring[:, 0]), jnp.full_like(gradient, rate))
+        square = jnp.zeros((len(ring), len(ring)), ring.dtype)
+        return Pairs(ring, ring, square[0], square, jnp.full_like(gradient, rate), rate)
 
-    def times(self, model: Pairs, learnt: Array, gradient: Array) -> Array:
-        """The two-loop recursion."""
-        count = jnp.minimum(learnt, self.memory)
-
-        def newest_first(age: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (vector, weights), i = carry, (learnt - 1 - age) % self.memory
-            weight = jnp.vdot(model.moves[i], vector) / model.curvatures[i]
-            return vector - weight * model.changes[i], weights.at[i].set(weight)
-
-        def oldest_first(rank: Array, vector: Array) -> Array:
-            i = (learnt - count + rank) % self.memory
-            seen = jnp.vdot(model.changes[i], vector) / model.curvatures[i]
-            return vector + (weights[i] - seen) * model.moves[i]
-
-        vector, weights = lax.fori_loop(0, count, newest_first, (gradient, model.curvatures))
-        return lax.fori_loop(0, count, oldest_first, model.diagonal * vector)
+    def times(self, model: Pairs, gradient: Array) -> Array:
+        """The two-loop recursion, with each loop as products with all pairs at once."""
+        weights = model.inverse @ (model.moves @ gradient)
+        scaled = self.diagonal(model) * (gradient - weights @ model.changes)
+        corrections = (model.curvatures * weights - model.changes @ scaled) @ model.inverse
+        return scaled + corrections @ model.moves
 
     def diagonal(self, model: Pairs) -> Array:
-        return model.diagonal
+        return jnp.clip(model.uniform, model.diagonal / LEEWAY, model.diagonal * LEEWAY)
 
     def update(
         self, model: Pairs, learnt: Array, moved: Array, change: Array, valid: Array
@@ -68,12 +65,18 @@ class LBFGS(SecantMethod):
         pull = stiffness * moved
         kept = jnp.maximum(1 - pull * moved / jnp.vdot(pull, moved), 1e-6)
         diagonal = 1 / (stiffness * kept + change * change / curvature)
+
         i = jnp.where(valid, learnt % self.memory, self.memory)
+        moves = model.moves.at[i].set(jnp.where(valid, moved, 0))
+        others = model.inverse.at[i].set(0).at[:, i].set(0)
+        column = (-others @ (moves @ change)).at[i].set(1) / curvature
         return Pairs(
-            model.moves.at[i].set(moved),
-            model.changes.at[i].set(change),
-            model.curvatures.at[i].set(curvature),
+            moves,
+            model.changes.at[i].set(jnp.where(valid, change, 0)),
+            model.curvatures.at[i].set(jnp.where(valid, curvature, 0)),
+            jnp.where(valid, others.at[:, i].set(column), model.inverse),
             jnp.where(valid & (diagonal > 0) & jnp.isfinite(diagonal), diagonal, model.diagonal),
+            jnp.where(valid, curvature / jnp.vdot(change, change), model.uniform),
         )
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.linear import cholesky, least_shift, unit_diagonal
+from jaxgd.methods.linear import cholesky, diagonal, least_shift, unit_diagonal
 from jaxgd.methods.tolerance import cost_noise, shortfall
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.least_squares import LeastSquares
@@ -38,7 +38,7 @@ class LevenbergMarquardt(Method):
     def init(self, objective: LeastSquares, x: Array) -> State:
         cost, gradient, gram = objective.normal_equations(x)
         damping, growth = jnp.asarray(self.first_damping, x.dtype), jnp.asarray(2, x.dtype)
-        memory = Memory(x, cost, gradient, gram, jnp.diag(gram), damping, growth, jnp.int32(0))
+        memory = Memory(x, cost, gradient, gram, diagonal(gram), damping, growth, jnp.int32(0))
         return State(x, ~jnp.isfinite(cost), memory)
 
     def step(self, objective: LeastSquares, state: State) -> tuple[State, Array]:
@@ -47,26 +47,26 @@ class LevenbergMarquardt(Method):
         trial = objective.clip(x + jnp.where(jnp.isfinite(step), step, 0))
         cost, gradient, gram = objective.normal_equations(trial)
 
-        moved, stiffness = trial - x, jnp.diag(old.gram)
+        moved, stiffness = trial - x, diagonal(old.gram)
         predicted = -jnp.sum(moved * (old.gradient + jnp.sum(old.gram * moved, 1) / 2))
         fall, noise = old.cost - cost, cost_noise(x, old.cost, stiffness, eps)
         gain = jnp.where(jnp.abs(fall) + jnp.abs(predicted) <= noise, 1, fall / predicted)
         on_bound = objective.held(trial, trial * 0 + 1) | objective.held(trial, trial * 0 - 1)
         # A leap onto a plateau may lower the cost, but there is no way back from one.
-        alive = jnp.all(jnp.diag(gram) >= FADED * stiffness) | jnp.any(on_bound)
+        alive = jnp.all(diagonal(gram) >= FADED * stiffness) | jnp.any(on_bound)
         good = (gain > 1e-4) & (fall >= -noise) & (predicted >= -noise) & jnp.isfinite(gram.sum())
         good &= alive | (cost <= FADED * old.cost)
 
         # Nielsen's rule, with a deeper cut after a step that went as predicted.
         eased = old.damping * jnp.maximum(1 - (2 * gain - 1) ** 3, 0.1).astype(x.dtype)
-        scale = jnp.maximum(jnp.diag(gram), old.scale / 4)
+        scale = jnp.maximum(diagonal(gram), old.scale / 4)
         idle = jnp.where(good & (fall > noise), 0, old.idle + 1)
         accepted = Memory(old.start, cost, gradient, gram, scale, eased, old.growth * 0 + 2, idle)
         damping = jnp.maximum(old.damping, least_shift(x.size, eps)) * old.growth
         rejected = old._replace(damping=damping, growth=old.growth * 2, idle=idle)
         x, new = jax.tree.map(lambda a, b: jnp.where(good, a, b), (trial, accepted), (x, rejected))
 
-        stiffness = jnp.diag(new.gram)
+        stiffness = diagonal(new.gram)
         left, _ = damped_step(objective, x, new.gradient, new.gram, stiffness, 0.0)
         arrived = jnp.all(shortfall(x, left, new.cost, stiffness, new.start, eps) <= MARGIN)
         return State(x, arrived | (idle >= PATIENCE), new), old.cost

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd.methods.linear import inner
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
@@ -37,7 +38,7 @@ def line_search(
     `flatten` times the first. These suit kinks, too. Within `noise` the cost cannot show a fall,
     so there the slope alone decides. A trial that is not finite is simply too long.
     """
-    first_slope = jnp.vdot(here.gradient, direction)
+    first_slope = inner(here.gradient, direction)
 
     def trial(bracket: _Bracket) -> _Bracket:
         best, low, high, length, trials, _ = bracket
@@ -45,7 +46,7 @@ def line_search(
         x = objective.clip(unclipped)
         cost, gradient = objective.value_and_grad(x)
         slope = jnp.sum(jnp.where(x == unclipped, gradient * direction, 0))
-        fell = cost <= here.cost + SUFFICIENT * jnp.minimum(jnp.vdot(here.gradient, x - here.x), 0)
+        fell = cost <= here.cost + SUFFICIENT * jnp.minimum(inner(here.gradient, x - here.x), 0)
         level = (cost <= here.cost + noise) & (slope <= -0.8 * first_slope)
         fell &= here.cost - cost > noise * (not objective.traits.kinked)
         good = (fell | level) & (cost <= best.cost + noise) & jnp.isfinite(cost + slope)
@@ -62,7 +63,9 @@ def line_search(
             high,
             jnp.where(jnp.isinf(high), length * stride, jnp.where(low > 0, between, shrunk)),
             trials + 1,
-            (good & (slope >= flatten * first_slope)) | (high - low <= 1e-3 * low) | (~good & jnp.all(x == here.x)),
+            (good & (slope >= flatten * first_slope))
+            | (high - low <= 1e-3 * low)
+            | (~good & jnp.all(x == here.x)),
         )
 
     zero = jnp.zeros((), here.x.dtype)

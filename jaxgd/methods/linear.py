@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxgd.problem.arrays import Array
 
+SHORT = 64
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
 
 
@@ -44,7 +45,17 @@ def unit_diagonal(matrix: Array, stiffness: Array, held: Array) -> tuple[Array, 
     live = ~held & (stiffness > 0)
     unit = jnp.where(live, lax.rsqrt(jnp.where(live, stiffness, 1)), 0)
     scaled = jnp.where(live[:, None] & live, matrix * unit[:, None] * unit, 0)
-    return scaled + jnp.diag(~live).astype(scaled.dtype), unit
+    return scaled + np.eye(len(live), dtype=scaled.dtype) * ~live, unit
+
+
+def inner(a: Array, b: Array) -> Array:
+    """a·b. For short vectors a plain sum, which keeps a small loop within one kernel."""
+    return jnp.sum(a * b) if a.size <= SHORT else jnp.vdot(a, b)
+
+
+def diagonal(matrix: Array) -> Array:
+    """Like `jnp.diag`, but by plain arithmetic, for the same reason."""
+    return jnp.where(np.eye(len(matrix), dtype=bool), matrix, 0).sum(1)
 
 
 def generic(like: Array) -> np.ndarray:

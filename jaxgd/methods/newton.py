@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.line_search import Point, downhill, line_search
-from jaxgd.methods.linear import cholesky, generic, least_shift, unit_diagonal
+from jaxgd.methods.linear import cholesky, diagonal, generic, inner, least_shift, unit_diagonal
 from jaxgd.methods.tolerance import cost_noise, extent, shortfall
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
@@ -46,19 +46,21 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     held = objective.held(x, gradient)
     gradient = jnp.where(held, 0, gradient)
     hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
-    stiffness = jnp.abs(jnp.diag(hessian))
+    stiffness = jnp.abs(diagonal(hessian))
     noise = cost_noise(x, cost, stiffness, eps)
 
     # Where there is no curvature, assume enough to move a parameter by its own size.
     slope = jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x))
     assumed = jnp.where(stiffness > 0, 0, jnp.where(slope > 0, slope, jnp.abs(hessian).max(1)))
-    scaled, unit = unit_diagonal(hessian + jnp.diag(assumed), stiffness + assumed, held)
+    scaled, unit = unit_diagonal(
+        hessian + np.eye(x.size, dtype=x.dtype) * assumed, stiffness + assumed, held
+    )
     step, escape, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
     # On a ridge of symmetry the gradient leads to the saddle and never off it.
-    gain, travelled = -jnp.vdot(gradient * unit, step), extent(x - start, stiffness)
+    gain, travelled = -inner(gradient * unit, step), extent(x - start, stiffness)
     at_saddle = (shift > eps**0.5) & (gain <= noise + 1e-6 * travelled**2)
     reach = jnp.maximum(jnp.abs(cost) ** 0.5, travelled)
-    escape *= jnp.where(jnp.vdot(gradient * unit, escape) > 0, -1, 1) * (reach + (reach == 0))
+    escape *= jnp.where(inner(gradient * unit, escape) > 0, -1, 1) * (reach + (reach == 0))
     direction = downhill(objective, x, unit * jnp.where(at_saddle, step + escape, step))
 
     new, length = line_search(objective, Point(x, cost, gradient), direction, noise, FLATTEN)

@@ -16,6 +16,8 @@ from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
 FEW = 128  # parameters; above this a Hessian costs more than the steps that it saves
+HANDFUL = 32  # parameters for which it pays whatever the data
+CHEAP_HESSIAN = 10**7  # numbers computed
 DENSE = 2000  # parameters for which a matrix is still a fair last resort: 32 MB
 MAX_DENSE = 20_000  # a 3.2 GB matrix
 STEP_LIMIT = 1_000_000  # for first-order methods; a line with a condition number of 1e4 needs half
@@ -33,7 +35,9 @@ def default_plan(objective: Objective) -> list[Stage]:
     if size > DENSE:
         return plan(LBFGS())
     if not traits.kinked:
-        return plan(Newton()) if size <= FEW else [Stage(LBFGS(), 20 * size), Stage(Newton(), 200)]
+        if size <= HANDFUL or (size <= FEW and size * traits.work <= CHEAP_HESSIAN):
+            return plan(Newton())
+        return [Stage(LBFGS(), 20 * size), Stage(Newton(), 500)]
     # A smooth method crawls along a kink, but the minimum may well lie away from all of them.
     first = Stage(Newton(), 30) if size <= FEW else Stage(LBFGS(), 500)
     rounded = [Stage(Smoothing(), 300)] if traits.corners and objective.formula is None else []

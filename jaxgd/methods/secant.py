@@ -34,7 +34,7 @@ class SecantMethod(Method):
     def first_model(self, cost: Array, gradient: Array, rate: Array) -> Any:
         raise NotImplementedError
 
-    def times(self, model: Any, learnt: Array, gradient: Array) -> Array:
+    def times(self, model: Any, gradient: Array) -> Array:
         raise NotImplementedError
 
     def diagonal(self, model: Any) -> Array:
@@ -57,13 +57,15 @@ class SecantMethod(Method):
         x, (start, cost, gradient, idle, learnt, model) = state.x, state.memory
         kinked, held = objective.traits.kinked, objective.held(x, gradient)
         free_gradient = jnp.where(held, 0, gradient)
-        direction = jnp.where(held, 0, -self.times(model, learnt, free_gradient))
+        direction = jnp.where(held, 0, -self.times(model, free_gradient))
         direction = downhill(objective, x, direction)
 
         # Along a kink the model's curvature grows without end, and says nothing about rounding.
         stiffness = jnp.broadcast_to(0 if kinked else 1 / self.diagonal(model), x.shape)
         noise = cost_noise(x, cost, stiffness, objective.eps)
-        new, length = line_search(objective, Point(x, cost, free_gradient), direction, noise, FLATTEN)
+        new, length = line_search(
+            objective, Point(x, cost, free_gradient), direction, noise, FLATTEN
+        )
 
         moved, change = new.x - x, jnp.where(held, 0, new.gradient - gradient)
         valid = (jnp.vdot(moved, change) > 0) & jnp.isfinite(jnp.vdot(change, change))

@@ -55,7 +55,9 @@ class Smoothing(Method):
         rounded = smoothed(objective, old.widths)
         new, _, direction = newton.advance(rounded, State(x, memory=old.newton))
 
-        pairs = zip(corner_offsets(objective, x), corner_offsets(objective, objective.clip(x + direction)))
+        pairs = zip(
+            corner_offsets(objective, x), corner_offsets(objective, objective.clip(x + direction))
+        )
         moves = [jnp.max(jnp.abs(v - u) / jnp.hypot(u, w)) for (u, v), w in zip(pairs, old.widths)]
         centred = jnp.max(jnp.stack(moves)) <= CENTRED
 
@@ -70,7 +72,9 @@ class Smoothing(Method):
         stays = old._replace(newton=new.memory, idle=old.idle + 1)
         widths = old.widths * SHRINK
         narrows = Memory(new.memory, widths, new.x, largest, old.level + 1, old.idle * 0, proved)
-        x_next, memory = jax.tree.map(lambda a, b: jnp.where(centred, a, b), (ahead, narrows), (new.x, stays))
+        x_next, memory = jax.tree.map(
+            lambda a, b: jnp.where(centred, a, b), (ahead, narrows), (new.x, stays)
+        )
         is_spent = SHRINK**memory.level < objective.eps
         done = proved | is_spent | (memory.idle >= PATIENCE) | ~jnp.isfinite(direction).all()
         return State(x_next, done, memory), objective.value(x)

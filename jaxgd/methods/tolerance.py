@@ -75,7 +75,9 @@ def shortfall(
     return xp.where(step == 0, 0, abs(step) / xp.maximum(allowed, xp.finfo(x.dtype).tiny))
 
 
-def weakness(x: Array, step: Array, cost: Array, stiffness: Array, eps: float) -> tuple[Array, Array]:
+def weakness(
+    x: Array, step: Array, cost: Array, stiffness: Array, eps: float
+) -> tuple[Array, Array]:
     """Which entries pass only by the floor yet are not heading for zero, and a length for each.
 
     Such an entry may be sliding out along a plateau.

@@ -15,12 +15,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.problem.cache import MAX_COMPILED
+from jaxgd.problem.devices import cores
 from jaxgd.problem.program import Op, Program, trace
 from jaxgd.problem.rows import SHAPE_PARAMETERS, Pass, plan_passes, row_axis
 
 MIN_ROWS = 4096  # fewer already fit the cache
+SMALL_BLOCK = 512  # rows whose intermediates stay in one core's first cache
+ROWS_PER_CORE = (
+    16_384  # in a block large enough for XLA to share among cores, in their second caches
+)
+MATRIX_BLOCK = 2**19  # numbers; matrix products need this many to run at full speed
+FEW_CORES = 2  # up to here, one core on small blocks beats all on large ones
+# These take so long that sharing them among cores matters more than the cache does.
+SLOW = {"log", "log1p", "pow", "sin", "cos", "tan", "atan", "atan2", "erf", "erfc", "lgamma"}
+NARROW = 8  # numbers a row
 COMBINE: dict[str, Any] = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum}
-TUNE = {"B": 1024, "W": 4}
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
@@ -34,22 +43,21 @@ def proved_rows(program: Program, leaves: int) -> int:
     return rows if plan_passes(summed, rows) else 0
 
 
-def in_blocks(function: Callable[..., Any], rows: int, *arguments: Any) -> Any:
-    """`function(*arguments)`, in blocks if that is proved to give the same result."""
+def in_blocks(function: Callable[..., Any], rows: int, *arguments: Any, every: int = 1) -> Any:
+    """`function(*arguments)`, in blocks if that is proved to give the same result.
+
+    With `every`, its reductions take only every so many rows.
+    """
     if not rows:
         return function(*arguments)
     program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
-    inputs = [*jax.tree.leaves(arguments), *closed_over]
-    passes = plan_passes(program, rows)
-    if passes is None:
-        return jax.tree.structure(shapes).unflatten(program(*inputs))
-    values = program.slots(inputs)
-    for one in passes:
+    values = program.slots([*jax.tree.leaves(arguments), *closed_over])
+    for one in plan_passes(program, rows) or [Pass(list(program.ops), [], [])]:
         _run(one.before, values)
         if one.reductions:
-            totals = _sweep(one, program, values, rows)
+            totals = _sweep(one, program, values, rows, every)
             values.update((op.outputs[0], total) for op, total in zip(one.reductions, totals))
-    return jax.tree.structure(shapes).unflatten([values[slot] for slot in program.outputs])
+    return jax.tree.unflatten(jax.tree.structure(shapes), [values[s] for s in program.outputs])
 
 
 def _run(ops: list[Op], values: dict[int, Any], rows: int = 0, block: int = 0) -> None:
@@ -62,28 +70,39 @@ def _run(ops: list[Op], values: dict[int, Any], rows: int = 0, block: int = 0) -
         values.update(zip(op.outputs, op(*(values[slot] for slot in op.inputs), **resized)))
 
 
-def block_size(rows: int, width: int) -> int:
+def _block_size(one: Pass, rows: int, width: int) -> int:
     """Rows to a block, if the widest array has `width` numbers a row. A divisor needs no mask."""
-    ideal = min(rows, max(TUNE["B"] // width, 256))
-    divisors = [n for n in range(ideal // 8 * 8, ideal // 2, -8) if rows % n == 0]
-    return divisors[0] if divisors else ideal
+    names = {op.name for op in (*one.row_wise, *one.reductions)}
+    ideal = SMALL_BLOCK
+    if "dot_general" in names or width > NARROW:
+        ideal = max(MATRIX_BLOCK // width, SMALL_BLOCK)
+    elif (cores() > FEW_CORES or names & SLOW) and rows >= 2 * ROWS_PER_CORE:
+        ideal = ROWS_PER_CORE * cores() * 2
+    even = -(-rows // -(-rows // ideal))
+    return next((n for n in range(even // 8 * 8, even * 3 // 4, -8) if rows % n == 0), even)
 
 
-def _sweep(one: Pass, program: Program, values: dict[int, Any], rows: int) -> list[Any]:
+def _sweep(one: Pass, program: Program, values: dict[int, Any], rows: int, every: int) -> list[Any]:
     """One loop over the blocks, which gives the result of each of the pass's reductions."""
     read = {slot for op in (*one.row_wise, *one.reductions) for slot in op.inputs}
-    axes = {slot: row_axis(program.avals[slot], rows) for slot in read}
-    widths = {s: math.prod(program.avals[s].shape) // rows for s in read if axes[s] is not None}
-    block = block_size(rows, max(widths.values()))
+    axes = {s: axis for s in read if (axis := row_axis(program.avals[s], rows)) is not None}
+    widths = {slot: math.prod(program.avals[slot].shape) // rows for slot in axes}
+    block = _block_size(one, rows, max(widths.values()))
+    if block == rows or every > 1:
+        whole = dict(values)
+        for slot in whole.keys() & axes.keys():
+            whole[slot] = lax.slice_in_dim(whole[slot], 0, rows, every, axes[slot])
+        _run([*one.row_wise, *one.reductions], whole, rows, -(-rows // every))
+        return [whole[op.outputs[0]] for op in one.reductions]
 
     def is_deferred(op: Op) -> bool:
         # XLA adds vectors far faster than it reduces them, so narrow sums are reduced once, last.
-        return op.name == "reduce_sum" and widths[op.inputs[0]] <= TUNE["W"]
+        return op.name == "reduce_sum" and widths[op.inputs[0]] <= NARROW
 
     def terms(index: Any) -> list[Any]:
         start = jnp.minimum(index * block, rows - block)
         local = {slot: values[slot] for slot in read & values.keys()}
-        for slot in local.keys() & widths.keys():
+        for slot in local.keys() & axes.keys():
             local[slot] = lax.dynamic_slice_in_dim(local[slot], start, block, axes[slot])
         _run(one.row_wise, local, rows, block)
 
@@ -107,14 +126,10 @@ def _sweep(one: Pass, program: Program, values: dict[int, Any], rows: int) -> li
             return jnp.asarray(values[op.inputs[0]])
         if op.name not in COMBINE:
             return jnp.zeros(like.shape, like.dtype)
-        is_float = jnp.issubdtype(like.dtype, jnp.floating)
-        low, high = (-jnp.inf, jnp.inf) if is_float else _integer_range(like.dtype)
-        return jnp.full(like.shape, low if op.name == "reduce_max" else high, like.dtype)
+        return terms(jnp.asarray(0))[
+            one.reductions.index(op)
+        ]  # counting a block twice changes no extreme
 
     empty = list(map(nothing, one.reductions, jax.eval_shape(terms, 0)))
     totals = lax.fori_loop(0, -(-rows // block), add_block, empty)
-    return [op(t)[0] if is_deferred(op) else t for op, t in zip(one.reductions, totals)]
-
-
-def _integer_range(dtype: Any) -> tuple[int, int]:
-    return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    return [op(total)[0] if is_deferred(op) else total for op, total in zip(one.reductions, totals)]

@@ -37,7 +37,7 @@ def _jitted(
     static: tuple[tuple[str, Any], ...],
 ) -> Callable[..., Any]:
     def on_leaves(*leaves: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             return function(*treedef.unflatten(leaves), **dict(static))
 
     on_leaves.__name__ = function.__name__

@@ -69,6 +69,10 @@ def is_mesh(home: Home) -> bool:
     return home is not None and home.num_devices > 1
 
 
+def is_one_cpu(home: Home) -> bool:
+    return on_cpu(home) and not is_mesh(home)
+
+
 def is_sharded(array: Any) -> bool:
     return _is_concrete(array) and array.sharding.num_devices > 1
 

@@ -38,13 +38,17 @@ def _is_plain_indexing(op: Op) -> bool:
 
 def _fixed_indexing(program: Program, data: int) -> list[Op]:
     varying = program.downstream(program.inputs[: len(program.inputs) - data])
-    return [op for op in program.ops if _is_plain_indexing(op) and varying.isdisjoint(op.inputs[1:])]
+    return [
+        op for op in program.ops if _is_plain_indexing(op) and varying.isdisjoint(op.inputs[1:])
+    ]
 
 
 def _lengths(op: Op, program: Program) -> list[int]:
     """The length of the axis that each index picks one entry of; 0 where it starts a slice."""
     shape, sizes = program.avals[op.inputs[0]].shape, op.params["slice_sizes"]
-    axes = op.params["dimension_numbers"].start_index_map if op.name == "gather" else range(len(shape))
+    axes = (
+        op.params["dimension_numbers"].start_index_map if op.name == "gather" else range(len(shape))
+    )
     return [shape[axis] * (sizes[axis] == 1) for axis in axes]
 
 

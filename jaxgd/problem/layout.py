@@ -108,7 +108,11 @@ def read_start(start: Any, name: str = "start") -> tuple[Layout, Array]:
     """The layout of a start, and the start as a vector. An earlier result gives its parameters."""
     if isinstance(start, Result):
         start = getattr(start, "params", None)
-    if hasattr(start, "index") and hasattr(start, "items") and start.index.inferred_type == "string":
+    if (
+        hasattr(start, "index")
+        and hasattr(start, "items")
+        and start.index.inferred_type == "string"
+    ):
         start = dict(start.items())  # a pandas Series of named values
     names, parts, treedef = trees.flatten(start, is_number_list)
     leaves = [to_floats(part, f"{name} ({leaf})") for leaf, part in zip(names, parts)]

@@ -46,6 +46,7 @@ class LeastSquares(Objective):
     """Here `function` gives the vector of residuals, and `traits.degree` is theirs."""
 
     loss: str | None = jax.tree.static(default=None)
+    every: int = jax.tree.static(default=1)  # the normal equations take every so many rows
     scale: Array = None  # the residual beyond which a robust loss gives less weight
 
     def residuals(self, x: Array) -> Array:
@@ -105,7 +106,7 @@ class LeastSquares(Objective):
                 gram, gradient = (columns * weight) @ columns.T, columns @ (residuals * weight)
             return self._total(residuals), gradient.astype(x.dtype), gram.astype(x.dtype)
 
-        return in_blocks(sums, self.rows, x, basis)
+        return in_blocks(sums, self.rows, x, basis, every=self.every)
 
 
 def residuals(objective: LeastSquares, x: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import block_size, in_blocks
+from jaxgd.problem.blocks import SMALL_BLOCK, in_blocks
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.cache import FAST, QUICK, run_compiled
 from jaxgd.problem.devices import Home
@@ -110,7 +110,7 @@ class Objective:
     def width(self) -> int:
         """The size of the largest array that one evaluation holds."""
         widest = self.traits.widest
-        return max(widest // self.rows, 1) * block_size(self.rows, 1) if self.rows else widest
+        return max(widest // self.rows, 1) * SMALL_BLOCK if self.rows else widest
 
     @property
     def is_light(self) -> bool:

@@ -84,8 +84,7 @@ def problem_from(
         refuse_tracers("This function", [x, function.data])
     box = read_bounds(bounds, layout)
     home = devices.home_of(function.data, device)
-    blocks_help = devices.on_cpu(home) and not devices.is_mesh(home)
-    rows = proved_rows(function.program, leaves) if blocks_help else 0
+    rows = proved_rows(function.program, leaves) if devices.is_one_cpu(home) else 0
     objective = kind(devices.place(function, home), box, layout, traits, home, rows)
     refuse_out_of_range(objective.function, home)
     return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)

@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend import core
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+PRODUCTS = ("dot_general", "conv_general_dilated")
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 CUSTOM_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
@@ -38,8 +39,8 @@ class Op(NamedTuple):
     def __call__(self, *values: Any, **changes: Any) -> list[Any]:
         """Apply the primitive, with any of its parameters changed."""
         params = self.params | changes
-        if self.name in ("dot_general", "conv_general_dilated") and params["precision"] is None:
-            # NVIDIA GPUs would otherwise round float32 products to three digits.
+        if self.name in PRODUCTS and params["precision"] is None and jax.default_backend() != "cpu":
+            # GPUs would otherwise round float32 products to three digits.
             params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
         result = self.primitive.bind(*values, **self.primitive.get_bind_params(params))
         return list(result) if self.primitive.multiple_results else [result]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.problem import devices
@@ -14,7 +13,7 @@ from jaxgd.problem.objective import Objective, derivatives
 
 ALWAYS = 16  # with so few parameters the Hessian is cheap, and the verdict needs it anyway
 MOST = 2048  # a 32 MB Hessian
-FUSED = 8  # up to here a product written as a sum joins the loop's one kernel
+FUSED = 8  # up to here sums written out term by term beat reductions, and vmap into vector code
 STEPS_PER_COLUMN = 8  # two Hessians cost about four gradients a parameter; ask for twice that
 
 
@@ -35,8 +34,11 @@ class Quadratic:
 
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
         d = x - self.centre
-        bend = jnp.sum(self.hessian * d, 1) if x.size <= FUSED else self.hessian @ d
-        return self.cost + jnp.sum(d * (self.gradient + bend / 2)), self.gradient + bend
+        if x.size > FUSED:
+            bend = self.hessian @ d
+            return self.cost + d @ (self.gradient + bend / 2), self.gradient + bend
+        bend = sum(column * entry for column, entry in zip(self.hessian, d))
+        return self.cost + sum(d * (self.gradient + bend / 2)), self.gradient + bend
 
     def value(self, x: Array) -> Array:
         return self.value_and_grad(x)[0]
@@ -82,7 +84,7 @@ def reduced(
         cost, gradient, hessian = objective.fetch(derivatives, x)
     # A loop this small is faster on the CPU than any transfer to another device.
     home = objective.home
-    if not devices.on_cpu(home) or devices.is_mesh(home):
+    if not devices.is_one_cpu(home):
         home = devices.home_of((), "cpu")
     return Quadratic(x, cost, gradient, hessian, objective.bounds, objective.layout, home)
 

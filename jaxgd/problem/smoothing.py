@@ -20,7 +20,9 @@ def _rounded_abs(u: Array, width: Array) -> Array:
 
 def _evaluate(objective: Objective, x: Array, absolute: Callable[[int, Array], Array]) -> Array:
     """The cost, with `absolute(i, u)` in the place of |u| at the i-th corner."""
-    corners = {id(objective.function.program.ops[at]): i for i, at in enumerate(objective.traits.corners)}
+    corners = {
+        id(objective.function.program.ops[at]): i for i, at in enumerate(objective.traits.corners)
+    }
 
     def apply(op: Op, inputs: list[Any]) -> list[Any]:
         if id(op) not in corners:

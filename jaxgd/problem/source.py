@@ -53,4 +53,6 @@ def _quoted(file: str, line: int) -> str:
     text = linecache.getline(file, line).strip()
     name = os.path.basename(file)
     is_cell = name.removesuffix(".py").isdigit()  # Jupyter names each cell's file by a hash
-    return (f", on line {line} of the cell" if is_cell else f", at {name}:{line}") + (f", `{text}`" if text else "")
+    return (f", on line {line} of the cell" if is_cell else f", at {name}:{line}") + (
+        f", `{text}`" if text else ""
+    )

@@ -47,7 +47,7 @@ def traits_of(program: Program, leaves: int) -> Traits:
     varying = program.downstream(params)
     ops = [op for op in program.ops if not varying.isdisjoint(op.inputs)]
     outside, inside = _names(ops)
-    differentiated = _differentiated(ops, program)
+    differentiated = _without_idle_abs(_differentiated(ops, program), program)
     sloped, _ = _names(differentiated)
     corners = {id(op) for op in differentiated if _is_corner(op, program)}
     dtypes = [program.avals[slot].dtype for slot in varying]
@@ -73,8 +73,19 @@ def traits_of(program: Program, leaves: int) -> Traits:
     )
 
 
+def _without_idle_abs(ops: list[Op], program: Program) -> list[Op]:
+    """Leave out the absolute value of a sum of exponentials, which logsumexp takes."""
+    positive: set[int] = set()
+    for op in program.ops:
+        if op.name == "exp" or (op.name == "reduce_sum" and op.inputs[0] in positive):
+            positive.update(op.outputs)
+    return [op for op in ops if op.name != "abs" or op.inputs[0] not in positive]
+
+
 def _is_corner(op: Op, program: Program) -> bool:
-    is_relu = op.name == "custom_jvp_call" and [o.within for p in nested(op) for o in p.ops] == ["relu"]
+    is_relu = op.name == "custom_jvp_call" and [o.within for p in nested(op) for o in p.ops] == [
+        "relu"
+    ]
     is_real = all(jnp.issubdtype(program.avals[slot].dtype, jnp.floating) for slot in op.inputs)
     return is_real and (is_relu or op.name in ("abs", "max", "min"))
 

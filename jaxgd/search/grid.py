@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -15,7 +14,7 @@ from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.problem import devices
 from jaxgd.problem.arrays import Array, first_not_finite, is_number_list, to_floats
 from jaxgd.problem.cache import run_compiled
-from jaxgd.problem.problem import build_problem, refuse_tracers
+from jaxgd.problem.problem import build_problem
 from jaxgd.problem.quadratic import reduced
 from jaxgd.results import Surface, trees
 
@@ -109,30 +108,34 @@ def _evaluate(objective: Any, axes: list[np.ndarray], progress: bool | None) -> 
     most = min(-(-total // parts), CALL_CELLS, CALL_WORK // objective.work + 1)
     numbers = CPU_BATCH if devices.on_cpu(home) else GPU_BATCH
     batch = min(most, max(numbers // objective.width, 1))
-    firsts = np.arange(parts * -(-most // batch)) * batch
-    costs, cells = np.empty(total), len(firsts) * batch
+    shape = len(axes), parts * -(-most // batch), batch
+    costs, points = np.empty(total), np.empty((len(axes), math.prod(shape[1:])), axes[0].dtype)
+    strides = [math.prod(map(len, axes[i + 1 :])) for i in range(len(axes))]
     with Progress(total, "cell", progress) as bar:
-        for first in range(0, total, cells):
-            block = run_compiled(
-                _costs, objective, axes, first + firsts, home=home, batch=batch, over=home
-            )
-            costs[first : first + cells] = np.asarray(block).ravel()[: total - first]
-            bar.update(min(first + cells, total))
+        for first in range(0, total, points.shape[1]):
+            for row, axis, stride in zip(points, axes, strides):
+                row[:] = _coordinates(axis, stride, first, len(row))
+            block = run_compiled(_costs, objective, points.reshape(shape), home=home, over=home)
+            costs[first : first + points.shape[1]] = np.asarray(block).ravel()[: total - first]
+            bar.update(min(first + points.shape[1], total))
     return costs
 
 
-def _costs(objective: Any, axes: list[Array], firsts: Array, batch: int, over: Any) -> Array:
-    """The costs of `batch` consecutive cells from each of `firsts`."""
+def _coordinates(axis: np.ndarray, stride: int, first: int, count: int) -> np.ndarray:
+    """An axis's value in `count` cells from `first`, if it moves on every `stride` cells."""
+    low, high = first // stride, (first + count - 1) // stride + 1
+    head = axis[low % len(axis) :][: high - low]
+    values = np.concatenate([head, np.resize(axis[:count], high - low - len(head))])
+    if stride == 1:
+        return values
+    edges = np.clip(np.arange(low, high + 1) * stride, first, first + count)
+    return np.repeat(values, np.diff(edges))
 
-    def of_batches(shared: tuple[Any, list[Array]], firsts: Array) -> Array:
-        objective, axes = shared
 
-        def of_batch(first: Array) -> Array:
-            cells = (first + jnp.arange(batch)).astype(jnp.uint32)
-            indices = jnp.unravel_index(cells, tuple(map(len, axes)))
-            points = jnp.stack([axis[index] for axis, index in zip(axes, indices)])
-            return jax.vmap(objective.value, in_axes=1)(points)
+def _costs(objective: Any, points: Array, over: devices.Home) -> Array:
+    """The costs of `points`, whose axes are parameter, batch and cell."""
 
-        return lax.map(of_batch, firsts)
+    def of_batches(objective: Any, batches: Array) -> Array:
+        return lax.map(jax.vmap(objective.value, in_axes=1), batches)
 
-    return devices.split_batch(of_batches, over)((objective, axes), firsts)
+    return devices.split_batch(of_batches, over)(objective, points.swapaxes(0, 1))

@@ -13,7 +13,7 @@ from jaxgd.errors import InputError, InputTypeError
 from jaxgd.methods.tolerance import digits
 from jaxgd.problem.arrays import first_not_finite, is_table, whole_number
 from jaxgd.problem.objective import value
-from jaxgd.problem.problem import Problem, refuse_tracers
+from jaxgd.problem.problem import Problem
 from jaxgd.results import Multistart, Run, Status
 from jaxgd.results.run import rank
 from jaxgd.results.table import Result

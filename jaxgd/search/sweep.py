@@ -17,7 +17,6 @@ from jaxgd.methods import plan as plans
 from jaxgd.methods.gradient_descent import GradientDescent, gradient_descent
 from jaxgd.methods.optax_method import from_optax, is_optimiser
 from jaxgd.problem.arrays import positive_number, to_floats
-from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Status, Sweep
 
 FULL_HISTORIES = 16  # more runs than this share that many runs' memory for history

@@ -30,7 +30,9 @@ def test_gradients_reach_closed_over_values(size):
 
 
 def test_second_derivatives_pass_through():
-    assert jax.hessian(lambda k: jaxgd.argmin(lambda p: jnp.exp(p) - k * p, 0))(4.0) == approx(-1 / 16)
+    assert jax.hessian(lambda k: jaxgd.argmin(lambda p: jnp.exp(p) - k * p, 0))(4.0) == approx(
+        -1 / 16
+    )
 
 
 def test_a_parameter_held_by_a_bound_has_no_derivative():

@@ -22,7 +22,9 @@ DESCENT = jaxgd.gradient_descent(5e-4)
 
 def test_a_callback_watches_every_k_steps(a):
     seen = []
-    run = jaxgd.minimize(line, START, a, method=DESCENT, steps=50_000, callback=seen.append, every=10_000)
+    run = jaxgd.minimize(
+        line, START, a, method=DESCENT, steps=50_000, callback=seen.append, every=10_000
+    )
     assert [snapshot.step for snapshot in seen] == [10_000, 20_000, 30_000, 40_000, 50_000]
     assert seen[0].params["b0"] == approx(-38.628342663115)
     assert seen[-1].params == run.params
@@ -74,7 +76,9 @@ def test_a_run_resumes_after_pickling_and_is_itself_left_alone(a):
     part = jaxgd.minimize(line, START, a, method=DESCENT, steps=1000)
     whole = jaxgd.minimize(line, START, a, method=DESCENT)
     for run in (part, part, pickle.loads(pickle.dumps(part))):
-        np.testing.assert_array_equal(jaxgd.resume(run).history.cost[:9000], whole.history.cost[:9000])
+        np.testing.assert_array_equal(
+            jaxgd.resume(run).history.cost[:9000], whole.history.cost[:9000]
+        )
     assert len(part.history.cost) == 1000
     finished = jaxgd.resume(part, method=jaxgd.newton())
     assert finished.method == "gradient descent, then Newton"
@@ -82,7 +86,9 @@ def test_a_run_resumes_after_pickling_and_is_itself_left_alone(a):
 
 
 def test_an_optax_run_pickles_and_resumes_with_its_optimiser(a):
-    run = pickle.loads(pickle.dumps(jaxgd.minimize(line, START, a, method=optax.adam(0.1), steps=5)))
+    run = pickle.loads(
+        pickle.dumps(jaxgd.minimize(line, START, a, method=optax.adam(0.1), steps=5))
+    )
     with pytest.raises(ValueError, match="method="):
         jaxgd.resume(run)
     whole = jaxgd.minimize(line, START, a, method=optax.adam(0.1), steps=10)
@@ -138,7 +144,9 @@ def test_minibatches_visit_each_row_once_an_epoch_reproducibly():
     def visited(seed, steps):
         # At this rate each step lands on its one row.
         options = {"method": jaxgd.gradient_descent(0.5), "batch_size": 1, "seed": seed}
-        return jaxgd.minimize(lambda p, y: jnp.mean((p - y) ** 2), 0, (range(10),), steps=steps, **options)
+        return jaxgd.minimize(
+            lambda p, y: jnp.mean((p - y) ** 2), 0, (range(10),), steps=steps, **options
+        )
 
     rows = visited(0, 21).history.params[1:].tolist()
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))

@@ -34,7 +34,9 @@ def test_too_large_a_rate_diverges_early_and_names_the_limit():
 
 
 def test_a_rate_just_beyond_the_limit_is_called_diverged_before_it_blows_up(a):
-    assert "6.998e-4" in falls_short(line, START, a, method=gradient_descent(7e-4), steps=1000).message
+    assert (
+        "6.998e-4" in falls_short(line, START, a, method=gradient_descent(7e-4), steps=1000).message
+    )
 
 
 def test_a_long_valley_converges_only_at_its_end(a):
@@ -107,7 +109,11 @@ def test_far_from_the_origin_is_no_flat_valley():
         (lambda p: jnp.exp(-p), 0, "plateau"),
         (lambda p: 1 + jnp.exp(-p[0]) + (p[1] - 1) ** 2, [0, 0], "plateau"),
         (lambda p: -jnp.exp(-((p - 100) ** 2)), 0, "plateau"),
-        (lambda p: jnp.logaddexp(0, -p[0] - p[1]) + jnp.logaddexp(0, p[0] - p[1]), [1, 0], "plateau"),
+        (
+            lambda p: jnp.logaddexp(0, -p[0] - p[1]) + jnp.logaddexp(0, p[0] - p[1]),
+            [1, 0],
+            "plateau",
+        ),
     ],
 )
 def test_costs_without_a_minimum_in_reach_say_so(cost, start, status):

@@ -34,7 +34,9 @@ CASES = {
     "rosenbrock": (
         2,
         rosenbrock,
-        lambda p: np.array([2 * (p[0] - 1), 0]) + 200 * (p[1] - p[0] ** 2) * np.array([-2 * p[0], 1]),
+        lambda p: (
+            np.array([2 * (p[0] - 1), 0]) + 200 * (p[1] - p[0] ** 2) * np.array([-2 * p[0], 1])
+        ),
     ),
 }
 pytestmark = pytest.mark.parametrize(("size", "cost", "by_hand"), CASES.values(), ids=CASES)
@@ -52,4 +54,6 @@ def test_at_generated_points(size, cost, by_hand, point):
 def test_along_a_whole_descent(size, cost, by_hand):
     start = np.full(size, -0.5)
     run = jaxgd.minimize(cost, start, method=jaxgd.gradient_descent(1e-3), steps=2000)
-    assert run.history.params == approx(textbook_descent(by_hand, start, 1e-3, 2000)[:-1], abs=1e-11)
+    assert run.history.params == approx(
+        textbook_descent(by_hand, start, 1e-3, 2000)[:-1], abs=1e-11
+    )

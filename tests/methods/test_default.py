@@ -90,7 +90,9 @@ def test_bounded_least_squares_matches_nnls(size):
 
 def test_costs_that_support_only_one_mode_of_autodiff():
     def forward_only(p):
-        return jax.lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, rosenbrock(p)), (0, 0.0))[1]
+        return jax.lax.while_loop(
+            lambda c: c[0] < 1, lambda c: (c[0] + 1, rosenbrock(p)), (0, 0.0)
+        )[1]
 
     reverse_only = jax.custom_vjp(lambda p: rosenbrock(p))
     reverse_only.defvjp(lambda p: (reverse_only(p), p), lambda p, g: (g * jax.grad(rosenbrock)(p),))

@@ -15,7 +15,15 @@ from tests.worked import EXACT_A, START, line
 
 @pytest.mark.parametrize(
     "hold",
-    [np.ndarray.tolist, tuple, pd.Series, pl.Series, jnp.asarray, np.ma.array, lambda v: v.astype(object)],
+    [
+        np.ndarray.tolist,
+        tuple,
+        pd.Series,
+        pl.Series,
+        jnp.asarray,
+        np.ma.array,
+        lambda v: v.astype(object),
+    ],
 )
 def test_data_as_users_hold_it_gives_the_same_result(a, hold):
     assert jaxgd.minimize(line, START, tuple(map(hold, a))).params == approx(EXACT_A)
@@ -54,7 +62,8 @@ def test_an_integer_start_becomes_float64_and_float32_stays(a):
 
 
 @pytest.mark.parametrize(
-    "x", [1_700_000_000_000 + 1000 * np.arange(8), np.array([200, 250], np.uint8), np.int32([10**5])]
+    "x",
+    [1_700_000_000_000 + 1000 * np.arange(8), np.array([200, 250], np.uint8), np.int32([10**5])],
 )
 def test_integer_arithmetic_does_not_wrap(x):
     expected, held = np.mean(x.astype(float) ** 2 + x - 2.0 * x), jnp.asarray(x)
@@ -66,7 +75,9 @@ def test_integer_arithmetic_does_not_wrap(x):
 
 def test_differences_of_nanosecond_timestamps_stay_exact():
     t = 1_700_000_000_000_000_000 + np.arange(4)
-    assert jaxgd.minimize(lambda p, t: jnp.sum((p - (t - t[0]) ** 2) ** 2), 0, (t,)).params == approx(3.5)
+    assert jaxgd.minimize(
+        lambda p, t: jnp.sum((p - (t - t[0]) ** 2) ** 2), 0, (t,)
+    ).params == approx(3.5)
 
 
 def test_integer_labels_index_and_booleans_mask():
@@ -95,7 +106,9 @@ def test_a_column_against_a_vector_is_refused_with_both_shapes():
 
 def test_a_deliberate_pairwise_cost_runs():
     x = np.arange(4.0)
-    run = jaxgd.minimize(lambda p, x, y: jnp.sum(((p + x)[None, :] - y) ** 2), 0, (x, x[:, None] + 2))
+    run = jaxgd.minimize(
+        lambda p, x, y: jnp.sum(((p + x)[None, :] - y) ** 2), 0, (x, x[:, None] + 2)
+    )
     assert run.params == approx(2)
     run = jaxgd.minimize(lambda p, x: jnp.sum((p - jnp.abs(x[:, None] - x)) ** 2), 0, (x,))
     assert run.params == approx(1.25)
@@ -154,7 +167,9 @@ def test_a_senseless_rate_is_refused(rate):
         jaxgd.gradient_descent(rate)
 
 
-@pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda f: lambda a: jax.vmap(f)(jnp.ones(2))])
+@pytest.mark.parametrize(
+    "transform", [jax.jit, jax.grad, lambda f: lambda a: jax.vmap(f)(jnp.ones(2))]
+)
 def test_minimize_under_a_trace_points_to_argmin(transform):
     with pytest.raises(TypeError, match=r"jaxgd\.argmin"):
         transform(lambda a: jaxgd.minimize(lambda p: (p - a) ** 2, 0).params)(1.0)

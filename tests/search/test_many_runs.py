@@ -37,7 +37,9 @@ def test_multistart_finds_the_four_minima_of_himmelblaus_function():
 
     best = jaxgd.multistart(cost, [[0, 0]], samples=40, bounds=[(-5, 5)] * 2)
     expected = [[-3.779310, -3.283186], [-2.805118, 3.131312], [3, 2], [3.584428, -1.848126]]
-    assert np.array(sorted(run.params.tolist() for run in best.minima)) == approx(np.array(expected), abs=2e-6)
+    assert np.array(sorted(run.params.tolist() for run in best.minima)) == approx(
+        np.array(expected), abs=2e-6
+    )
     assert len(best.runs) == 41
 
 
