@@ -99,7 +99,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from jaxgd import plot
+    import jaxgd.plot as plot
 
 
 def __getattr__(name: str) -> Any:

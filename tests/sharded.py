@@ -1,5 +1,6 @@
 """Checks that need several devices. `test_devices` runs each in processes of its own."""
 
+import os
 import sys
 
 import jax
@@ -100,8 +101,6 @@ def two_processes(port, index):
 
 
 def one_dies(port, index):
-    import os
-
     def die(snapshot):
         if index == "1":
             os._exit(1)

@@ -124,9 +124,10 @@ def _check(objective: Objective, x: Array, start: Array) -> tuple[Array, Array]:
         cost, gradient, hessian = objective.derivatives(x)
         held, stiffness = objective.held(x, gradient), jnp.abs(diagonal(hessian))
         gradient = jnp.where(held, 0, gradient)
-        step = _solver(hessian, held, least_shift(x.size, eps))[0](-gradient)
         # Beside the floor of a curved valley, the curvature along it may be just below zero.
-        definite = _solver(hessian, held, eps**0.5)[1]
+        exact, is_clear = _solver(hessian, held, least_shift(x.size, eps))
+        damped, definite = _solver(hessian, held, eps**0.5)
+        step = jnp.where(is_clear, exact(-gradient), damped(-gradient))
     else:
         cost, gradient, stiffness, step, _, curvature, solved, held = krylov.newton_step(
             objective, x

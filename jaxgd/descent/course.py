@@ -17,7 +17,8 @@ from jaxgd.descent.verdict import Finding, Kind, examine, proved_at_kink
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.plan import DENSE, FEW, Stage
 from jaxgd.problem.cache import QUICK, run_compiled
-from jaxgd.problem.devices import on_cpu
+from jaxgd.problem.devices import Home, on_cpu
+from jaxgd.problem.minibatches import Minibatches
 from jaxgd.problem.objective import Objective
 from jaxgd.results import Status
 
@@ -113,8 +114,13 @@ class Course:
         return ", then ".join(self.ledger.methods)
 
     @property
-    def home(self) -> Any:
-        return getattr(self.stepped, "objective", self.stepped).home
+    def evaluated(self) -> Any:
+        """What one step evaluates: `stepped`, or one batch of it."""
+        return self.stepped.objective if isinstance(self.stepped, Minibatches) else self.stepped
+
+    @property
+    def home(self) -> Home:
+        return self.evaluated.home
 
     @property
     def failed_at_start(self) -> bool:

@@ -123,10 +123,12 @@ def _rate_advice(course: Course, finding: Finding) -> str:
             f"The learning rate {rate:.4g} is too large for the places that it led to. Lower it, "
             "or use gradient_descent() with no rate."
         )
+    shown = f"{limit:.4g}"
+    if not 0.01 <= limit < 1e4:
+        shown = np.format_float_scientific(limit, 3, trim="-", exp_digits=1)
     return (
         f"The learning rate {rate:.4g} is too large: the largest stable rate here is "
-        f"{np.format_float_scientific(limit, 3, trim='-', exp_digits=1)}. Try {0.75 * limit:.2g}, or "
-        "gradient_descent() with no rate."
+        f"{shown}. Try {0.75 * limit:.2g}, or gradient_descent() with no rate."
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxgd.descent import loop
 from jaxgd.descent.course import Course
 from jaxgd.descent.progress import Progress
+from jaxgd.methods.plan import FEW
 from jaxgd.problem import devices
 from jaxgd.problem.cache import run_compiled
 from jaxgd.problem.minibatches import Minibatches, Shuffler
@@ -17,7 +18,9 @@ from jaxgd.results import Status
 
 CHUNK_SECONDS = 0.1  # short enough for Ctrl-C, long enough that Python's share is nothing
 LONGEST, SHORTEST = 16384, 4
-CHUNK_NUMBERS = 2**21  # of parameters or row numbers that one chunk may hold
+ADAPTIVE = 32  # most such runs are over by then, and steps not taken are not quite free
+GROUP_NUMBERS = 2**25  # the most that vmapping over runs may make of one array: 256 MB
+CHUNK_NUMBERS = 2**20  # of parameters or row numbers that one chunk may hold
 CHUNK_WORK = 2**23  # numbers computed in a chunk, as a first guess at a few milliseconds
 
 
@@ -26,9 +29,16 @@ def drive(courses: Sequence[Course], progress: bool | None, seed: int = 0) -> No
     began = time.monotonic()
     targets = [course.target for course in courses]
     total = None if None in targets else sum(filter(None, targets))
+    lead, size = courses[0], courses[0].judged.layout.size
+    held = max(lead.evaluated.width, size) * (min(size, FEW) if lead.method.adaptive else 1)
+    together = max(GROUP_NUMBERS // held, 1)
+    groups = [courses[first : first + together] for first in range(0, len(courses), together)]
     with Progress(total, "step", progress) as bar:
-        for group in ([courses] if len(courses) > 1 else []) + [[course] for course in courses]:
+        for group in groups:
             _drive_group(group, courses, began, bar, seed)
+        for course in courses:
+            if course.ending is None:  # it has gone on to another method
+                _drive_group([course], courses, began, bar, seed)
 
 
 def _drive_group(
@@ -81,15 +91,11 @@ def _agree(
 
 def _sizes(course: Course, runs: int) -> tuple[int, int]:
     """The compiled length of a chunk, and how many of its steps to take at first."""
-    stepped, size = course.stepped, course.judged.layout.size
-    batch = stepped.size if isinstance(stepped, Minibatches) else 0
-    work = getattr(stepped, "objective", stepped).work * (
-        10 + size if course.method.adaptive else 1
-    )
+    size, work = course.judged.layout.size, course.evaluated.work
+    batch = course.stepped.size if isinstance(course.stepped, Minibatches) else 0
+    length = max(CHUNK_WORK // work, 256)
     if course.method.adaptive:
-        length = 32  # most such runs are over by then, and steps not taken are not quite free
-    else:
-        length = max(CHUNK_WORK // work, 256)
+        length, work = ADAPTIVE, work * (10 + min(size, FEW))
     length = min(length, LONGEST, CHUNK_NUMBERS // (max(size, batch) * runs))
     length = 2 ** int(np.log2(max(length, SHORTEST)))
     return length, int(np.clip(8 * CHUNK_WORK // (work * runs), 1, length))
@@ -99,27 +105,31 @@ def _advance(
     group: Sequence[Course], counts: np.ndarray, length: int, shuffler: Shuffler | None
 ) -> tuple[list[loop.Chunk], bool]:
     """A chunk for each course, and whether Ctrl-C came while waiting for it."""
-    lead, count = group[0], np.int32(counts[0])
-    if len(group) == 1:
-        rows = shuffler and shuffler.indices(lead.steps, int(count), length)
-        arguments = lead.stepped, lead.method, lead.state, count, rows
-        chunk = run_compiled(loop.chunk, *arguments, home=lead.home, length=length, over=lead.home)
-        interrupted = _wait(chunk)
-        record = (np.asarray(part) for part in chunk[1:])
-        return [loop.Chunk(chunk.state, *record)], interrupted
+    if len(group) > 1:
+        return _advance_together(group, counts, length)
+    (course,), count = group, np.int32(counts[0])
+    rows = shuffler and shuffler.indices(course.steps, int(count), length)
+    arguments, home = (course.stepped, course.method, course.state, count, rows), course.home
+    chunk = run_compiled(loop.chunk, *arguments, home=home, length=length, over=home)
+    interrupted = _wait(chunk)
+    return [loop.Chunk(chunk.state, *map(np.asarray, chunk[1:]))], interrupted
 
-    home = devices.batch_home(lead.home)
+
+def _advance_together(
+    group: Sequence[Course], counts: np.ndarray, length: int
+) -> tuple[list[loop.Chunk], bool]:
+    home, mover = devices.batch_home(group[0].home), group[int(counts.argmax())]
     # A course that has gone on to another method waits, in the place of one that has not.
-    mover = group[int(counts.argmax())]
     members = [course if course.ledger.stage == 0 else mover for course in group]
     padding = -len(group) % devices.batch_parts(home)
     runs = [(course.method, course.state) for course in members + [mover] * padding]
-    methods, states = jax.tree.map(lambda *leaves: np.stack(leaves), *runs)
-    arguments = lead.stepped, methods, states, np.pad(counts, (0, padding)).astype(np.int32)
+    methods, states = jax.tree.map(lambda *leaves: np.array(leaves), *runs)
+    arguments = mover.stepped, methods, states, np.pad(counts, (0, padding)).astype(np.int32)
     chunks = run_compiled(loop.chunks, *arguments, home=home, length=length, over=home)
     interrupted = _wait(chunks)
     leaves, treedef = jax.tree.flatten(chunks)
-    return list(map(treedef.unflatten, zip(*map(np.asarray, leaves))))[: len(group)], interrupted
+    lanes = list(zip(*map(np.asarray, leaves)))[: len(group)]
+    return [jax.tree.unflatten(treedef, lane) for lane in lanes], interrupted
 
 
 def _wait(chunk: Any) -> bool:

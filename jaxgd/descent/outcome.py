@@ -108,7 +108,7 @@ def _run(
         history=History(costs, layout.tree(xs), ledger.costs.stride, ledger.xs.stride),
         method=course.methods,
         learning_rate=course.method.learning_rate(course.state) if ledger.methods else None,
-        path=getattr(course.stepped, "path", "plain"),
+        path=course.evaluated.path,
         device=devices.describe(course.judged.home),
         at_bounds={} if bounds is None else bounds.sides(x, layout),
         checkpoint=checkpoint(course),

@@ -106,7 +106,7 @@ def run_all(
 
     def runs(make: Callable[[Course, Any], Run]) -> Any:
         def one(request: Request, course: Course) -> Run:
-            was_reduced = getattr(course.stepped, "path", "") == "quadratic"
+            was_reduced = course.evaluated.path == "quadratic"
             return make(course, lambda c: Checkpoint(request, c.checkpoint(), was_reduced))
 
         return gather(list(map(one, requests, courses)))

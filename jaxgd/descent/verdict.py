@@ -138,8 +138,11 @@ def _test_weak_entries(prober: Prober, finding: Finding) -> Finding:
     traits, valley = prober.objective.traits, set(finding.involved)
     weak, reach = _weak_entries(prober)
     # Several may have an effect only together, as in a product.
-    signs = np.random.default_rng(0).choice([-1, 1], (3, weak.size)) if weak.size > 1 else []
-    for pattern in [1, *signs] if weak.size > 1 else []:
+    signs = (
+        np.random.default_rng(0).choice([-1, 1], (4, weak.size)) if weak.size > 1 else np.zeros(0)
+    )
+    signs[:1] = 1
+    for pattern in signs:
         direction = np.zeros_like(reach)
         direction[weak] = pattern * reach[weak]
         if (probe := _both_ways(prober, direction)[-1]).falls and not _slopes(prober, probe):

@@ -1,7 +1,7 @@
 """`check_gradient`: autodiff, the user's formula and finite differences, side by side."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,26 @@ EACH = 32  # parameters that get a difference of their own; the rest share rando
 RANDOM_DIRECTIONS = 4
 NEARBY = 3  # points, since at a minimum every formula that gives zero looks right
 NEARNESS = 0.02  # of each parameter's size
+
+
+class _Differenced(NamedTuple):
+    """The numeric gradient, and some components by index. -1 is "among those checked together"."""
+
+    numeric: np.ndarray
+    at_odds: np.ndarray
+    kinked: np.ndarray
+
+
+class _Evidence(NamedTuple):
+    """The first four have a row for the given point, and for each point nearby."""
+
+    points: np.ndarray
+    autodiff: np.ndarray
+    analytic: np.ndarray | None
+    differs: np.ndarray
+    here: _Differenced
+    nearby: _Differenced
+    tolerance: float
 
 
 def check_gradient(
@@ -50,7 +70,7 @@ def assert_gradient(
     *,
     gradient: Callable[..., Any] | None = None,
 ) -> None:
-    """`check_gradient` for a test suite: raises `AssertionError` with the report unless it is ok."""
+    """`check_gradient` for a test suite: raises `AssertionError` with the report if not ok."""
     __tracebackhide__ = True
     report = check_gradient(cost, params, args, gradient=gradient)
     if not report.ok:
@@ -78,67 +98,57 @@ def _check(problem: Problem, formula: Callable[..., Any] | None) -> GradientRepo
         differs[1:] &= np.isfinite(analytic[1:])
 
     chosen = np.argsort(~differs.any(0), kind="stable")[:EACH]
-    numeric, off_here, kinked = _against_differences(
-        objective, x, autodiff[0], chosen, scale, noise
-    )
-    _, off_nearby, _ = _against_differences(
-        objective, points[-1], autodiff[-1], chosen, scale, noise
+    here = _against_differences(objective, x, autodiff[0], chosen, scale, noise)
+    nearby = _against_differences(objective, points[-1], autodiff[-1], chosen, scale, noise)
+    evidence = _Evidence(points, autodiff, analytic, differs, here, nearby, tolerance)
+    cause, wrong, message = _conclusion(problem, evidence)
+    return GradientReport(
+        ok=cause in (None, "kink"),
+        params=layout.result(x),
+        autodiff=layout.result(autodiff[0]),
+        analytic=None if analytic is None else layout.result(analytic[0]),
+        numeric=layout.result(here.numeric),
+        wrong=tuple(layout.name(i) for i in wrong if i >= 0),
+        cause=cause,
+        message=message,
     )
 
-    def report(ok: bool, wrong: Any, cause: str | None, message: str) -> GradientReport:
-        by_hand = None if analytic is None else layout.result(analytic[0])
-        names = tuple(layout.name(i) for i in wrong)
-        gradients = layout.result(autodiff[0]), by_hand, layout.result(numeric)
-        return GradientReport(ok, layout.result(x), *gradients, names, cause, message)
 
-    if not np.isfinite(autodiff[0]).all():
-        bad = np.flatnonzero(~np.isfinite(autodiff[0]))
-        return report(False, bad, "not finite", f"Here {locate_not_finite(problem, x)}")
-    if off_nearby.size and (off_here.size or not objective.traits.kinked):
-        wrong = np.union1d(off_here, off_nearby)
-        wrong = wrong[wrong >= 0]
-        return report(
-            False,
-            wrong,
-            "custom rule",
-            (
-                f"Autodiff disagrees with finite differences for {layout.listed(wrong) or 'some parameters'}, "
-                "so the fault is in the cost: a wrong custom derivative rule, or a stop_gradient."
-            ),
+def _conclusion(problem: Problem, evidence: _Evidence) -> tuple[str | None, Any, str]:
+    """The cause, the components concerned and the message. Faults of the cost come first."""
+    points, autodiff, analytic, differs, here, nearby, tolerance = evidence
+
+    def names(indices: np.ndarray) -> str:
+        return problem.layout.listed(indices[indices >= 0]) or "some parameters"
+
+    if (bad := np.flatnonzero(~np.isfinite(autodiff[0]))).size:
+        return "not finite", bad, f"Here {locate_not_finite(problem, points[0])}"
+    if nearby.at_odds.size and (here.at_odds.size or not problem.objective.traits.kinked):
+        wrong = np.union1d(here.at_odds, nearby.at_odds)
+        message = (
+            f"Autodiff disagrees with finite differences for {names(wrong)}, so the fault is in "
+            "the cost: a wrong custom derivative rule, or a stop_gradient."
         )
-    at_kink = kinked.size > 0
-    wrong = np.flatnonzero(differs[at_kink:].any(0))
-    if wrong.size:
-        assert analytic is not None
-        lengths = {n for array in objective.function.data for n in np.shape(array)}
+        return "custom rule", wrong, message
+    at_kink = here.kinked.size > 0
+    if analytic is not None and (wrong := np.flatnonzero(differs[at_kink:].any(0))).size:
+        lengths = {n for array in problem.objective.function.data for n in np.shape(array)}
         rows = slice(len(points) > 2, None)  # not the first, where the gradient may be all rounding
-        cause, slip = name_slip(
-            autodiff[rows], analytic[rows], points[rows], wrong, layout, lengths, 10 * tolerance
-        )
+        gradients = autodiff[rows], analytic[rows], points[rows]
+        cause, slip = name_slip(*gradients, wrong, problem.layout, lengths, 10 * tolerance)
         where = "" if differs[0].any() else " at points nearby, though not at this one"
-        return report(
-            False, wrong, cause, f"The formula is wrong for {layout.listed(wrong)}{where}. {slip}"
-        )
-    agree = f"Autodiff{', the formula' if formula else ''} and finite differences agree"
+        return cause, wrong, f"The formula is wrong for {names(wrong)}{where}. {slip}"
+    agree = f"Autodiff{'' if analytic is None else ', the formula'} and finite differences agree"
     if at_kink:
-        names = layout.listed(kinked[kinked >= 0]) or "some parameters"
-        return report(
-            True,
-            (),
-            "kink",
-            f"The cost has a kink here in {names}, so no one slope is right. {agree} nearby.",
+        kink = f"The cost has a kink here in {names(here.kinked)}, so no one slope is right."
+        return "kink", (), f"{kink} {agree} nearby."
+    if here.at_odds.size:
+        message = (
+            "Autodiff disagrees with finite differences at this point, though not nearby. Look "
+            "for a jnp.where or a custom rule that treats this value specially."
         )
-    if off_here.size:
-        return report(
-            False,
-            off_here[off_here >= 0],
-            "custom rule",
-            (
-                "Autodiff disagrees with finite differences at this point, though not nearby. Look "
-                "for a jnp.where or a custom rule that treats this value specially."
-            ),
-        )
-    return report(True, (), None, f"{agree}, here and nearby.")
+        return "custom rule", here.at_odds, message
+    return None, (), f"{agree}, here and nearby."
 
 
 def _nearby_scale(objective: Objective, x: np.ndarray) -> np.ndarray:
@@ -178,8 +188,7 @@ def _against_differences(
     chosen: np.ndarray,
     scale: np.ndarray,
     noise: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The numeric gradient, where it is at odds, and where it has a kink. -1 is "in the rest"."""
+) -> _Differenced:
     directions = np.zeros((len(chosen), x.size))
     directions[np.arange(len(chosen)), chosen] = 1
     if len(chosen) < x.size:
@@ -192,4 +201,4 @@ def _against_differences(
     numeric[chosen] = slopes.value[: len(chosen)]
     indices = np.append(chosen, np.full(len(directions) - len(chosen), -1))
     at_odds = (np.abs(slopes.value - expected) > allowed) & ~slopes.kinked
-    return numeric, indices[at_odds], indices[slopes.kinked]
+    return _Differenced(numeric, indices[at_odds], indices[slopes.kinked])

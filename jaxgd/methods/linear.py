@@ -60,7 +60,7 @@ def diagonal(matrix: Array) -> Array:
 
 def generic(like: Array) -> np.ndarray:
     """A fixed vector of entries up to 1 that shares no symmetry with any cost."""
-    return np.cos(np.arange(like.size) * 2.4 + 0.3).astype(like.dtype)
+    return (2 * ((np.arange(like.size) * 0.7548777 + 0.95) % 1) - 1).astype(like.dtype)
 
 
 def least_shift(size: int, eps: float) -> float:

@@ -82,7 +82,7 @@ def _shifted_solve(matrix: Array, b: Array, last: Array, eps: float) -> tuple[Ar
         shift = previous[0]
         shift = jnp.where(shift < 0, least_shift(size, eps), jnp.maximum(4 * shift, last / 16))
         solve, definite = cholesky(matrix + shift * jnp.eye(size, dtype=b.dtype))
-        return shift, definite | ~jnp.isfinite(shift), solve(b), solve(generic(b))
+        return shift, definite | ~jnp.isfinite(shift), solve(b), solve(solve(generic(b)))
 
     start = (-jnp.ones((), b.dtype), False, b, b)
     shift, _, step, escape = lax.while_loop(lambda tried: ~tried[1], attempt, start)

@@ -33,9 +33,9 @@ def refuse_column_against_vector(program: Program, names: Sequence[str]) -> None
             promoted[out] = call_site(op)
         elif sources and (is_column(out) or spreads):
             columns[out] = sources[0]
-        elif sources and len(shape(out)) == 2 and shape(out)[0] == shape(out)[1]:
-            if any(slot in promoted and promoted[slot] == call_site(op) for slot in op.inputs):
-                n = shape(out)[0]
+        elif sources and len(shape(out)) == 2 and shape(out)[0] == (n := shape(out)[1]):
+            sites = [promoted[slot] for slot in op.inputs if slot in promoted]
+            if sites and call_site(op) in sites:
                 raise InputError(
                     f"A column of shape ({n}, 1), from {sources[0]}, meets a vector of shape "
                     f"({n},){line_of(op)}. They would broadcast to ({n}, {n}) and pair every row "

@@ -69,6 +69,7 @@ class Layout:
     def matching_leaves(self, tree: PyTree, name: str) -> list[Any]:
         """The parts of `tree` that stand where the leaves do, whatever the order of its keys."""
         positions = self.treedef.unflatten(range(len(self.shapes)))
+        sorted_treedef: Any
         order, sorted_treedef = jax.tree.flatten(positions)
         try:
             parts = sorted_treedef.flatten_up_to(tree)

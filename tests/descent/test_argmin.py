@@ -70,3 +70,22 @@ def test_a_kink_has_a_minimiser_but_no_derivative():
     assert value == approx(2)
     assert np.isnan(gradient).all()
     assert 2 <= median(jnp.array([1.0, 2.0, 3.0, 7.0])) <= 3
+
+
+@pytest.mark.parametrize("cost", [lambda p: p**3, lambda p: -(p**4)])
+def test_a_start_with_no_curvature_is_not_taken_for_a_minimum(cost):
+    assert np.isnan(jaxgd.argmin(cost, 0))
+
+
+def test_one_parameter_on_a_plateau_fails_the_solve():
+    counts = np.array([0, 3.4, 2])
+    assert np.isnan(jaxgd.argmin(lambda p: jnp.sum(jnp.exp(p) - counts * p), np.zeros(3))).all()
+
+
+def test_derivatives_are_right_for_many_badly_scaled_parameters():
+    units = np.logspace(-3, 3, 200)
+
+    def mean(a):
+        return jnp.mean(jaxgd.argmin(lambda p: jnp.sum((p / units - a) ** 2), units * 0) / units)
+
+    assert jax.grad(mean)(1.0) == approx(1)

@@ -10,7 +10,9 @@ from pytest import approx
 
 import jaxgd
 from jaxgd import gradient_descent
-from tests.worked import EXACT_A, START, line, rosenbrock
+from jaxgd.descent.verdict import Kind, examine
+from jaxgd.problem.problem import build_problem
+from tests.worked import EXACT_A, START, data_a, line, rosenbrock
 
 
 def falls_short(*arguments, **options):
@@ -67,10 +69,6 @@ def test_a_float32_stall_names_float32(a):
 @given(st.integers(-12, 12), st.integers(-9, 9), st.sampled_from([60_000, 110_000]))
 def test_the_verdict_does_not_depend_on_units(cost_power, unit_power, steps):
     """The same point, put to the same test, with the cost and one parameter rescaled."""
-    from jaxgd.descent.verdict import Kind, examine
-    from jaxgd.problem.problem import build_problem
-    from tests.worked import data_a
-
     run = jaxgd.minimize(line, START, data_a(), method=gradient_descent(5e-4), steps=steps)
     factor, unit = 10.0**cost_power, 10.0**unit_power
     problem = build_problem(
@@ -158,3 +156,43 @@ def test_a_million_parameters_get_a_verdict():
 def test_a_wrong_formula_is_not_believed():
     run = falls_short(rosenbrock, [0, 0], gradient=lambda p: p - 3, method=gradient_descent(0.5))
     assert "check_gradient" in run.message
+
+
+def test_a_wrong_formula_gets_no_help_from_autodiff():
+    run = falls_short(lambda p: jnp.sum((p - 1) ** 2), [0, 0], gradient=lambda p: 2 - 2 * p)
+    assert "check_gradient" in run.message
+
+
+@pytest.mark.parametrize(
+    ("cost", "least"),
+    [(lambda p: (p.prod() - 1) ** 2, 0), (lambda p: p.prod() + jnp.sum(p**4), -1 / 256)],
+)
+def test_parameters_that_matter_only_together_are_moved_together(cost, least):
+    assert jaxgd.minimize(cost, [0, 0, 0]).cost == approx(least)
+
+
+def test_a_shallow_saddle_among_many_parameters_is_left():
+    rotation, _ = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200)))
+    matrix = rotation * np.append(-0.01, np.logspace(-2, 1, 199)) @ rotation.T
+    run = jaxgd.minimize(lambda p: p @ matrix @ p + (p @ p) ** 2, np.zeros(200))
+    assert run.cost == approx(-(0.01**2) / 4)
+
+
+def test_a_tiny_constant_is_not_taken_for_zero():
+    planck, x = 6.626e-34, np.arange(1.0, 5)
+    assert jaxgd.minimize(lambda h: (h - planck) ** 2, 1).params == approx(planck, rel=1e-6, abs=0)
+    assert jaxgd.fit(lambda x, h: h * x, x, planck * x).params["h"] == approx(planck, rel=1e-6, abs=0)
+
+
+def test_a_staircase_is_a_plateau():
+    assert falls_short(lambda p: (jnp.round(p) - 300.5) ** 2, 0).status == "plateau"
+
+
+def test_a_rate_exactly_at_the_limit_is_named():
+    run = jaxgd.minimize(lambda p: p**2, 1, method=gradient_descent(1), steps=10)
+    assert "largest stable rate here is 1" in run.message
+
+
+def test_a_schedule_may_start_with_a_rate_of_zero():
+    run = jaxgd.minimize(lambda p: (p - 1) ** 2, 0, method=lambda step: 0.1 * (step > 100))
+    assert run.params == approx(1)

@@ -244,3 +244,38 @@ def test_a_likelihood_gets_its_textbook_errors():
 
     estimate = jaxgd.uncertainty(jaxgd.minimize(cost, {"mean": 0, "sd": 1}, (Y,)))
     assert estimate.stderr == approx({"mean": Y.std() / 40**0.5, "sd": Y.std() / 80**0.5})
+
+
+@pytest.mark.parametrize(
+    ("model", "truth", "x"),
+    [
+        (lambda x, xp, a, t, b: a / t * xp.exp(-((x / t) ** b)), [10, 3, 0.7], T),
+        (lambda x, xp, a, c: c * a + xp.sqrt(a * x), [2, 0.5], T),
+        (lambda x, xp, a, m, w: a / (1 + xp.exp((x - m) / w)), [1, 20, 0.3], np.arange(600) / 2),
+    ],
+)
+def test_a_chain_rule_through_infinity_still_gives_curve_fits_errors(model, truth, x):
+    with np.errstate(over="ignore"):
+        y = model(x, np, *truth) + np.random.default_rng(0).normal(0, 0.01, x.size)
+        params, covariance = curve_fit(lambda x, *p: model(x, np, *p), x, y, truth, **TIGHT)
+    fit = jaxgd.fit(lambda x, *p: model(x, jnp, *p), x, y, truth)
+    assert fit.params == approx(params, rel=1e-5)
+    assert fit.covariance == approx(covariance, rel=1e-3)
+
+
+def test_a_broken_stick_may_break_at_a_data_point():
+    def stick(x, slope, knee):
+        return slope * jnp.maximum(x - knee, 0)
+
+    # The dip at x = 2 pulls the knee right, and the rise at x = 3 pulls it left.
+    fit = jaxgd.fit(stick, [0, 1, 2, 3, 4, 5], [0, 0, -1, 1.2, 2, 3], [1, 1.5])
+    assert fit.params == approx([14.2 / 14, 2])
+
+
+def test_a_large_fit_that_starts_on_a_sample_ends_on_all_rows():
+    t = np.linspace(0, 4, 150_001)
+    y = numpy_decay(t, 3, 1.3) + np.random.default_rng(0).normal(0, 1, t.size)
+    params, covariance = curve_fit(numpy_decay, t, y, **TIGHT)
+    fit = jaxgd.fit(decay, t, y, [1, 1])
+    assert fit.params == approx(params)
+    assert fit.covariance == approx(covariance, rel=1e-5)

@@ -111,3 +111,21 @@ def test_gradient_descent_finds_its_own_rate(factor):
     method = jaxgd.gradient_descent()
     run = jaxgd.minimize(lambda p, k: k * rosenbrock(p), [-1.2, 1], (factor,), method=method)
     assert run.params == approx([1, 1], rel=2e-6)
+
+
+@pytest.mark.parametrize("size", [4, 60, 300])
+def test_a_lasso_meets_its_optimality_conditions(size):
+    random = np.random.default_rng(size)
+    matrix = random.normal(size=(400, size))
+    y = matrix[:, 4:9].sum(1) + random.normal(size=400)
+    run = jaxgd.minimize(
+        lambda p: jnp.mean((matrix @ p - y) ** 2) / 2 + 0.1 * jnp.abs(p).sum(), np.zeros(size)
+    )
+    pull, active = matrix.T @ (y - matrix @ run.params) / 400, np.abs(run.params) > 1e-9
+    assert pull[active] == approx(0.1 * np.sign(run.params[active]))
+    assert np.all(np.abs(pull[~active]) <= 0.1)
+
+
+def test_a_start_on_every_kink_at_once_is_left():
+    run = jaxgd.minimize(lambda p: jnp.sum((p - 1) ** 2) + 10 * jnp.abs(jnp.diff(p)).sum(), [0] * 5)
+    assert run.params == approx(np.ones(5))

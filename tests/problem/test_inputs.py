@@ -173,3 +173,20 @@ def test_a_senseless_rate_is_refused(rate):
 def test_minimize_under_a_trace_points_to_argmin(transform):
     with pytest.raises(TypeError, match=r"jaxgd\.argmin"):
         transform(lambda a: jaxgd.minimize(lambda p: (p - a) ** 2, 0).params)(1.0)
+
+
+def test_an_index_out_of_range_is_refused_and_not_clamped():
+    with pytest.raises(ValueError, match="Index 2 is out of range for an axis of length 2"):
+        jaxgd.minimize(lambda p: p[0] ** 2 + p[2] ** 2, [1, 1])
+    with pytest.raises(ValueError, match=r"Index 3 .* count from 1"):
+        jaxgd.minimize(lambda p, group: jnp.sum(p[group] ** 2), [1, 1, 1], ([1, 2, 3],))
+
+
+def test_pandas_labels_are_respected():
+    run = jaxgd.minimize(lambda p: (p["a"] - 1) ** 2 + p["b"] ** 2, pd.Series({"b": 1, "a": 0}))
+    assert run.params == approx({"b": 0, "a": 1})
+    x = pd.Series([1, 2, 3])
+    with pytest.raises(ValueError, match="different orders"):
+        jaxgd.minimize(line, START, (x, x[::-1]))
+    with pytest.raises(ValueError, match="to_numpy"):
+        jaxgd.minimize(lambda p: jnp.sum(p * x) ** 2, 1)

@@ -54,3 +54,7 @@ def test_runs_that_need_a_second_method_get_it():
     y = np.array([[1, 2, 7], [0, 3, 4]]).T
     best = jaxgd.multistart(lambda p: jnp.sum(jnp.abs(p - y)), [[0, 0], [9, -9], [2, 3]])
     assert all(run.params == approx([2, 3]) for run in best.runs)
+
+
+def test_minima_far_from_the_origin_stay_distinct():
+    assert len(jaxgd.multistart(jnp.cos, 1e6 + np.array([3, 3.5, 10, 16])).minima) == 3
