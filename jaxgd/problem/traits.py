@@ -47,7 +47,7 @@ def traits_of(program: Program, leaves: int) -> Traits:
     varying = program.downstream(params)
     ops = [op for op in program.ops if not varying.isdisjoint(op.inputs)]
     outside, inside = _names(ops)
-    differentiated = _without_idle_abs(_differentiated(ops, program), program)
+    differentiated = _without_false_kinks(_differentiated(ops, program), program, varying)
     sloped, _ = _names(differentiated)
     corners = {id(op) for op in differentiated if _is_corner(op, program)}
     dtypes = [program.avals[slot].dtype for slot in varying]
@@ -73,13 +73,17 @@ def traits_of(program: Program, leaves: int) -> Traits:
     )
 
 
-def _without_idle_abs(ops: list[Op], program: Program) -> list[Op]:
-    """Leave out the absolute value of a sum of exponentials, which logsumexp takes."""
+def _without_false_kinks(ops: list[Op], program: Program, varying: set[int]) -> list[Op]:
+    """Leave out abs(sum(exp(u))), which logsumexp takes, and sqrt(u + constant)."""
     positive: set[int] = set()
+    shifted: set[int] = set()
     for op in program.ops:
         if op.name == "exp" or (op.name == "reduce_sum" and op.inputs[0] in positive):
             positive.update(op.outputs)
-    return [op for op in ops if op.name != "abs" or op.inputs[0] not in positive]
+        if op.name == "add" and not varying.issuperset(op.inputs):
+            shifted.update(op.outputs)
+    harmless = {"abs": positive, "sqrt": shifted}
+    return [op for op in ops if op.inputs[0] not in harmless.get(op.name, ())]
 
 
 def _is_corner(op: Op, program: Program) -> bool:
