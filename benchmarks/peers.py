@@ -19,7 +19,10 @@ def line(p, x, y):
 
 
 def optax_scan(cost, steps):
-    """SGD in a jitted scan that keeps the same history. Call it with (rate, start, *data)."""
+    """SGD in a jitted scan. Call it with (rate, start, *data).
+
+    It records only the costs. With the parameters too, as jaxgd does, XLA may not fuse its loop.
+    """
 
     def run(rate, params, *data):
         optimiser = optax.sgd(rate)
@@ -28,7 +31,7 @@ def optax_scan(cost, steps):
             params, state = carry
             value, gradient = jax.value_and_grad(cost)(params, *data)
             updates, state = optimiser.update(gradient, state)
-            return (optax.apply_updates(params, updates), state), (value, params)
+            return (optax.apply_updates(params, updates), state), value
 
         return jax.lax.scan(step, (params, optimiser.init(params)), length=steps)
 

@@ -1,17 +1,15 @@
 """One run in progress: what it has done, how far it may go next, and whether it has ended."""
 
-import copy
 import math
-import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgd.descent import loop
-from jaxgd.descent.history import Record
+from jaxgd.descent.ledger import Ledger, Position
 from jaxgd.descent.stopping import Rule, Stretch, first_true
 from jaxgd.descent.verdict import Finding, Kind, examine, proved_at_kink
 from jaxgd.methods.contract import Method, State
@@ -23,45 +21,10 @@ from jaxgd.problem.objective import Objective
 from jaxgd.results import Status
 
 BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
-FIRST_REVIEW, REVIEW_RATIO = 64, 1.5  # so a run overshoots convergence by at most half
+REVIEW_RATIO = 1.5  # from one review to the next, so a run overshoots convergence by at most half
 NEARLY = 1e4  # tolerances; a smooth step this short is worth taking even among kinks
 WAKE_BY = 10_000  # steps; longer than the usual warm-up
 MAX_JUMPS = 12  # to lower points that the verdict found, in one stage
-
-
-class Position(NamedTuple):
-    """It is replaced in one assignment, so Ctrl-C cannot catch the two apart."""
-
-    state: State
-    steps: int
-
-
-@dataclass
-class Ledger:
-    """All that a run must remember in order to go on as if it had never stopped."""
-
-    start: np.ndarray
-    position: Position
-    costs: Record
-    xs: Record
-    stage: int = 0
-    stage_began: int = 0
-    jumps: int = 0
-    next_review: int = FIRST_REVIEW
-    first_cost: float = math.nan
-    best_cost: float = math.inf
-    best_x: np.ndarray | None = None
-    methods: list[str] = field(default_factory=list)
-
-    def copy(self) -> "Ledger":
-        parts = {name: copy.copy(getattr(self, name)) for name in ("costs", "xs", "methods")}
-        return replace(self, **parts)
-
-
-def new_ledger(x: np.ndarray, share: int = 1) -> Ledger:
-    """`share` runs divide the memory for history among them."""
-    records = Record((), np.dtype(float), share), Record(x.shape, x.dtype, share)
-    return Ledger(x, Position(State(x), 0), *records)
 
 
 class Course:
@@ -244,8 +207,9 @@ class Course:
             return 0
         lowest, highest = float(costs.min()), float(costs.max())
         scale = max(abs(first), first - min(self.ledger.best_cost, first, lowest))
-        scale = math.inf if self.method.adaptive else scale or math.inf
-        ceiling = min(first + BLOWN_UP * scale, sys.float_info.max)
+        # An optimiser with a memory may jitter far above a start that was near the minimum.
+        growth = BLOWN_UP**10 if jax.tree.leaves(self.state.memory) else BLOWN_UP
+        ceiling = min(first + growth * (scale or math.inf), float(np.finfo(costs.dtype).max))
         if np.isfinite(lowest) and highest <= ceiling:
             return None
         bad = first_true(~np.isfinite(costs) | (costs > ceiling))

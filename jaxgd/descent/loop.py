@@ -78,16 +78,17 @@ def _scan(
         state, taken = carry
         live = (taken < count) & ~state.done if may_finish else taken < count
 
-        def advance(state: State) -> tuple[State, Array]:
-            new, cost = step(state, rows)
+        def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
+            new, cost = step(carry[0], rows)
             if live.ndim:  # only some of the runs move
-                new = jax.tree.map(functools.partial(_where_live, live), new, state)
+                new = jax.tree.map(functools.partial(_where_live, live), new, carry[0])
             return new, cost.astype(float)
 
-        def wait(state: State) -> tuple[State, Array]:
-            return state, jnp.zeros(live.shape)
-
-        new, cost = (_once_if if may_finish else lax.cond)(live.any(), advance, wait, state)
+        idle = state, jnp.zeros(live.shape)
+        if may_finish:
+            new, cost = once_if(live.any(), advance, idle)
+        else:  # a little quicker, for the steps that take nanoseconds
+            new, cost = lax.cond(live.any(), advance, lambda same: same, idle)
         return (new, taken + live), (cost, state.x)
 
     scan = functools.partial(lax.scan, body, (state, jnp.zeros_like(count)), batches, length)
@@ -95,9 +96,12 @@ def _scan(
     return Chunk(state, taken, costs, xs)
 
 
-def _once_if(test: Array, yes: Callable[..., Any], no: Callable[..., Any], state: State) -> Any:
-    """`lax.cond` as a loop of at most one turn, which unlike it does not copy a large state."""
-    return lax.while_loop(lambda c: c[0], lambda c: (False, yes(c[1][0])), (test, no(state)))[1]
+def once_if(test: Array, function: Callable[[Any], Any], value: Any) -> Any:
+    """`function(value)` if `test`, else `value`, as a loop of at most one turn.
+
+    `lax.cond` would copy a large value, and under vmap would always call the function.
+    """
+    return lax.while_loop(lambda c: c[0], lambda c: (False, function(c[1])), (test, value))[1]
 
 
 def _where_live(live: Array, new: Array, old: Array) -> Array:

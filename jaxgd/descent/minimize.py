@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from jaxgd.descent.course import Course, Ledger, new_ledger
+from jaxgd.descent.course import Course
+from jaxgd.descent.ledger import Ledger, new_ledger
 from jaxgd.descent.request import LOST, Request, judged, run_all, warn
 from jaxgd.descent.stopping import Callback, Rule, read_rules
 from jaxgd.errors import InputError, InputTypeError, NotFiniteError

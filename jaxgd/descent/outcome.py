@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.descent.course import Course, Position
+from jaxgd.descent.course import Course
 from jaxgd.descent.diagnosis import CHOSEN, explain, stable_rate
+from jaxgd.descent.ledger import Position
 from jaxgd.descent.stopping import Callback, Stretch
 from jaxgd.descent.verdict import Finding, Kind
 from jaxgd.gradients.locate import locate_not_finite

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxgd.descent import outcome
-from jaxgd.descent.course import Course, Ledger
+from jaxgd.descent.course import Course
 from jaxgd.descent.driver import drive
+from jaxgd.descent.ledger import Ledger
 from jaxgd.errors import ConvergenceWarning, InputError, Interrupted
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.descent.course import Course, new_ledger
+from jaxgd.descent.course import Course
 from jaxgd.descent.diagnosis import CENTRE, converged_message
 from jaxgd.descent.driver import drive
+from jaxgd.descent.ledger import new_ledger
 from jaxgd.descent.outcome import judge
 from jaxgd.descent.verdict import Finding, Kind
 from jaxgd.errors import NotFiniteError

@@ -48,6 +48,15 @@ def unit_diagonal(matrix: Array, stiffness: Array, held: Array) -> tuple[Array, 
     return scaled + np.eye(len(live), dtype=scaled.dtype) * ~live, unit
 
 
+def scaled_solver(
+    hessian: Array, held: Array, shift: float
+) -> tuple[Callable[[Array], Array], Array]:
+    """`cholesky` of a Hessian plus `shift` times its diagonal, without the `held` entries."""
+    scaled, unit = unit_diagonal(hessian, jnp.abs(diagonal(hessian)), held)
+    solve, definite = cholesky(scaled + shift * jnp.eye(len(unit), dtype=unit.dtype))
+    return lambda b: unit * solve(unit * b), definite
+
+
 def inner(a: Array, b: Array) -> Array:
     """a·b. For short vectors a plain sum, which keeps a small loop within one kernel."""
     return jnp.sum(a * b) if a.size <= SHORT else jnp.vdot(a, b)

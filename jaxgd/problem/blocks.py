@@ -20,7 +20,7 @@ from jaxgd.problem.program import Op, Program, trace
 from jaxgd.problem.rows import SHAPE_PARAMETERS, Pass, plan_passes, row_axis
 
 MIN_ROWS = 4096  # fewer already fit the cache
-SMALL_BLOCK = 512  # rows whose intermediates stay in one core's first cache
+SMALL_BLOCK = 1024  # rows whose intermediates stay in one core's first cache
 ROWS_PER_CORE = (
     16_384  # in a block large enough for XLA to share among cores, in their second caches
 )
@@ -28,6 +28,7 @@ MATRIX_BLOCK = 2**19  # numbers; matrix products need this many to run at full s
 FEW_CORES = 2  # up to here, one core on small blocks beats all on large ones
 # These take so long that sharing them among cores matters more than the cache does.
 SLOW = {"log", "log1p", "pow", "sin", "cos", "tan", "atan", "atan2", "erf", "erfc", "lgamma"}
+ONCE = SLOW | {"exp", "tanh"}  # XLA would compute these anew for each sum that needs them
 NARROW = 8  # numbers a row
 COMBINE: dict[str, Any] = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum}
 
@@ -67,7 +68,10 @@ def _run(ops: list[Op], values: dict[int, Any], rows: int = 0, block: int = 0) -
             for name in SHAPE_PARAMETERS
             if rows and name in op.params
         }
-        values.update(zip(op.outputs, op(*(values[slot] for slot in op.inputs), **resized)))
+        results = op(*(values[slot] for slot in op.inputs), **resized)
+        if rows and op.name in ONCE:
+            results = lax.optimization_barrier(results)
+        values.update(zip(op.outputs, results))
 
 
 def _block_size(one: Pass, rows: int, width: int) -> int:

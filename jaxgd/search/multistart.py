@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.descent.course import Course, new_ledger
+from jaxgd.descent.course import Course
+from jaxgd.descent.ledger import new_ledger
 from jaxgd.descent.minimize import checked, read_steps
 from jaxgd.descent.request import Request, judged, run_all
 from jaxgd.errors import InputError, InputTypeError

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.descent.course import Course, new_ledger
+from jaxgd.descent.course import Course
+from jaxgd.descent.ledger import new_ledger
 from jaxgd.descent.minimize import checked, read_steps
 from jaxgd.descent.request import Request, judged, run_all, warn
 from jaxgd.descent.stopping import Rule, read_rules

@@ -89,3 +89,10 @@ def test_derivatives_are_right_for_many_badly_scaled_parameters():
         return jnp.mean(jaxgd.argmin(lambda p: jnp.sum((p / units - a) ** 2), units * 0) / units)
 
     assert jax.grad(mean)(1.0) == approx(1)
+
+
+def test_it_nests_inside_another_minimisation():
+    def outer(k):
+        return (jaxgd.argmin(lambda p: jnp.exp(p) - k * p, 0) - 1) ** 2
+
+    assert jaxgd.minimize(outer, 2).params == approx(np.e)

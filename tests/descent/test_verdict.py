@@ -3,6 +3,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -181,7 +182,9 @@ def test_a_shallow_saddle_among_many_parameters_is_left():
 def test_a_tiny_constant_is_not_taken_for_zero():
     planck, x = 6.626e-34, np.arange(1.0, 5)
     assert jaxgd.minimize(lambda h: (h - planck) ** 2, 1).params == approx(planck, rel=1e-6, abs=0)
-    assert jaxgd.fit(lambda x, h: h * x, x, planck * x).params["h"] == approx(planck, rel=1e-6, abs=0)
+    assert jaxgd.fit(lambda x, h: h * x, x, planck * x).params["h"] == approx(
+        planck, rel=1e-6, abs=0
+    )
 
 
 def test_a_staircase_is_a_plateau():
@@ -196,3 +199,8 @@ def test_a_rate_exactly_at_the_limit_is_named():
 def test_a_schedule_may_start_with_a_rate_of_zero():
     run = jaxgd.minimize(lambda p: (p - 1) ** 2, 0, method=lambda step: 0.1 * (step > 100))
     assert run.params == approx(1)
+
+
+def test_adam_from_next_to_the_minimum_is_not_called_diverged():
+    run = jaxgd.minimize(lambda p: (p - 1) ** 2, 1 + 1e-14, method=optax.adam(0.1), steps=50)
+    assert (run.status, run.steps) == ("completed", 50)

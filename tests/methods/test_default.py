@@ -100,8 +100,8 @@ def test_costs_that_support_only_one_mode_of_autodiff():
     def outside_jax(p):
         return jax.pure_callback(scipy.optimize.rosen, jax.ShapeDtypeStruct((), float), p)
 
-    for cost, gradient in ((forward_only, None), (reverse_only, None)):
-        assert jaxgd.minimize(cost, [-1.2, 1], gradient=gradient).params == approx([1, 1])
+    for cost in (forward_only, reverse_only):
+        assert jaxgd.minimize(cost, [-1.2, 1]).params == approx([1, 1])
     with pytest.raises(jaxgd.CostError, match="custom_vjp"):
         jaxgd.minimize(outside_jax, [-1.2, 1])
 
@@ -129,3 +129,14 @@ def test_a_lasso_meets_its_optimality_conditions(size):
 def test_a_start_on_every_kink_at_once_is_left():
     run = jaxgd.minimize(lambda p: jnp.sum((p - 1) ** 2) + 10 * jnp.abs(jnp.diff(p)).sum(), [0] * 5)
     assert run.params == approx(np.ones(5))
+
+
+def test_a_cost_outside_jax_runs_on_a_gradient_given_by_hand():
+    def outside(function, shape):
+        return lambda p: jax.pure_callback(
+            function, jax.ShapeDtypeStruct(shape, float), p, vmap_method="sequential"
+        )
+
+    cost = outside(lambda p: scipy.optimize.rosen(np.asarray(p)), ())
+    gradient = outside(lambda p: scipy.optimize.rosen_der(np.asarray(p)), (2,))
+    assert jaxgd.minimize(cost, [-1.2, 1], gradient=gradient).params == approx([1, 1])

@@ -1,0 +1,46 @@
+"""The derivative of a minimiser, by the implicit function theorem."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.descent import krylov
+from jaxgd.methods import plan as plans
+from jaxgd.methods.linear import (
+    inner,
+    scaled_solver,
+)
+from jaxgd.problem.arrays import Array
+from jaxgd.problem.objective import Objective
+
+
+def implicit_tangent(objective: Objective, change: Objective, x: Array) -> Array:
+    """At the minimum the gradient stays zero, so H dx = -(its change at fixed x)."""
+
+    def gradient_of(data: Any) -> Array:
+        return replace(objective, function=data).plain_value_and_grad(x)[1]
+
+    gradient, pull = jax.jvp(gradient_of, (objective.function,), (change.function,))
+    held, whole, eps = objective.held(x, gradient), replace(objective, rows=0), objective.eps
+    if objective.traits.kinked:  # so that NaN reaches inputs that move only the kink
+        moved = [t.sum() for t in jax.tree.leaves(change.function) if t.dtype != jax.dtypes.float0]
+        pull += (0 * sum(moved, jnp.zeros(()))).astype(pull.dtype)
+    if x.size <= plans.FEW:
+        return -scaled_solver(whole.derivatives(x)[2], held, 0)[0](pull)
+    times = whole.hessian_times(x)
+    _, unit = krylov.scaling(whole.hessian_times(lax.stop_gradient(x)), ~held, x)
+    unit = lax.stop_gradient(unit)
+
+    def scaled(v: Array) -> Array:
+        return unit * times(unit * v) + jnp.where(unit > 0, 0, v)
+
+    def solve(times: Callable[[Array], Array], b: Array) -> Array:
+        limit, enough = krylov.iteration_limit(x.size), eps**1.3 * inner(b, b)
+        solution, _, _, solved = krylov.conjugate_gradients(times, b, limit, enough, eps)
+        return jnp.where(solved, solution, jnp.nan)
+
+    return unit * lax.custom_linear_solve(scaled, -unit * pull, solve, symmetric=True)

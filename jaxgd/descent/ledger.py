@@ -1,0 +1,48 @@
+"""What a run remembers."""
+
+import copy
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgd.descent.history import Record
+from jaxgd.methods.contract import State
+
+FIRST_REVIEW = 64  # steps
+
+
+class Position(NamedTuple):
+    """It is replaced in one assignment, so Ctrl-C cannot catch the two apart."""
+
+    state: State
+    steps: int
+
+
+@dataclass
+class Ledger:
+    """All that a run must remember in order to go on as if it had never stopped."""
+
+    start: np.ndarray
+    position: Position
+    costs: Record
+    xs: Record
+    stage: int = 0
+    stage_began: int = 0
+    jumps: int = 0
+    next_review: int = FIRST_REVIEW
+    first_cost: float = math.nan
+    best_cost: float = math.inf
+    best_x: np.ndarray | None = None
+    methods: list[str] = field(default_factory=list)
+
+    def copy(self) -> "Ledger":
+        parts = {name: copy.copy(getattr(self, name)) for name in ("costs", "xs", "methods")}
+        return replace(self, **parts)
+
+
+def new_ledger(x: np.ndarray, share: int = 1) -> Ledger:
+    """`share` runs divide the memory for history among them."""
+    records = Record((), np.dtype(float), share), Record(x.shape, x.dtype, share)
+    return Ledger(x, Position(State(x), 0), *records)
