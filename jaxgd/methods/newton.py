@@ -50,11 +50,11 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     noise = cost_noise(x, cost, stiffness, eps)
 
     # Where there is no curvature, assume enough to move a parameter by its own size.
-    slope = jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x))
-    assumed = jnp.where(stiffness > 0, 0, jnp.where(slope > 0, slope, jnp.abs(hessian).max(1)))
-    scaled, unit = unit_diagonal(
-        hessian + np.eye(x.size, dtype=x.dtype) * assumed, stiffness + assumed, held
-    )
+    assumed = jnp.where(stiffness > 0, 0, jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x)))
+    hessian += np.eye(x.size, dtype=x.dtype) * assumed
+    # With no slope either, only its coupling to others gives a parameter's units.
+    scales = jnp.where(stiffness + assumed > 0, stiffness + assumed, jnp.abs(hessian).max(1))
+    scaled, unit = unit_diagonal(hessian, scales, held)
     step, escape, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
     # On a ridge of symmetry the gradient leads to the saddle and never off it.
     gain, travelled = -inner(gradient * unit, step), extent(x - start, stiffness)
