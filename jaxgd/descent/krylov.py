@@ -14,9 +14,8 @@ from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
 SCALING_ROUNDS = 8
-SADDLE_WORK = (
-    2 * 10**7
-)  # numbers computed in looking for negative curvature off the gradient's path
+# Numbers computed in looking for negative curvature off the gradient's path.
+SADDLE_WORK = 2 * 10**7
 RESIDUAL = 1e-5  # the share of the gradient that the step may leave unexplained
 
 
@@ -47,12 +46,12 @@ def equilibrate(times: Callable[[Array], Array], like: Array) -> Array:
         stiffness, seen = carry
         unit = lax.rsqrt(stiffness)
         row = jnp.square(unit * times(unit * _signs(index, like)))
-        # One probe may cancel by chance, so it only shrinks a scale slowly once others are in.
-        factor = jnp.where(index < 2, row**0.25, jnp.sqrt(1 + (row - 1) / index).clip(0.5))
+        # The first probes find the order of magnitude. Later ones are averaged, since a single
+        # probe may cancel by chance.
+        averaged = jnp.sqrt(1 + (row - 1) / index).clip(0.5)
+        factor = jnp.select([index == 0, index == 1], [jnp.sqrt(row), row**0.25], averaged)
         usable = (row > 0) & jnp.isfinite(row)
-        return jnp.where(usable, stiffness * jnp.where(index, factor, factor**2), stiffness), (
-            seen | usable
-        )
+        return jnp.where(usable, stiffness * factor, stiffness), seen | usable
 
     start = jnp.ones_like(like), jnp.zeros(like.shape, bool)
     stiffness, seen = lax.fori_loop(0, SCALING_ROUNDS, refine, start)

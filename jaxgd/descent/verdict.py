@@ -76,9 +76,8 @@ def _left(objective: Objective, x: np.ndarray, start: np.ndarray, local: Local) 
 def proved_at_kink(objective: Objective, x: np.ndarray) -> Finding:
     """The finding at a point that a method has itself proved to be a minimum."""
     cost, zeros = float(objective.fetch(value, x)), np.zeros(len(x))
-    return Finding(
-        Kind.MINIMUM, x, Local(cost, zeros, zeros > 0, zeros, zeros), zeros, at_kink=True
-    )
+    local = Local(cost, zeros, zeros > 0, zeros, zeros)
+    return Finding(Kind.MINIMUM, x, local, zeros, at_kink=True)
 
 
 def _survey(
@@ -138,11 +137,7 @@ def _test_weak_entries(prober: Prober, finding: Finding) -> Finding:
     traits, valley = prober.objective.traits, set(finding.involved)
     weak, reach = _weak_entries(prober)
     # Several may have an effect only together, as in a product.
-    signs = (
-        np.random.default_rng(0).choice([-1, 1], (4, weak.size)) if weak.size > 1 else np.zeros(0)
-    )
-    signs[:1] = 1
-    for pattern in signs:
+    for pattern in _sign_patterns(weak.size):
         direction = np.zeros_like(reach)
         direction[weak] = pattern * reach[weak]
         if (probe := _both_ways(prober, direction)[-1]).falls and not _slopes(prober, probe):
@@ -195,6 +190,12 @@ def _test_beyond_the_step(prober: Prober, finding: Finding) -> Finding:
         if probe.falls
         else finding
     )
+
+
+def _sign_patterns(size: int) -> list[np.ndarray]:
+    if size < 2:
+        return []
+    return [np.ones(size), *np.random.default_rng(0).choice([-1, 1], (3, size))]
 
 
 def _both_ways(prober: Prober, direction: np.ndarray) -> list[Probe]:

@@ -24,9 +24,8 @@ from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.least_squares import LeastSquares
 
 MAX_STEPS = 100
-MAX_WORK = (
-    10**10
-)  # numbers computed in the call: under a second, so that Ctrl-C is not kept waiting
+# Numbers computed in the call: under a second, so that Ctrl-C is not kept waiting.
+MAX_WORK = 10**10
 SAMPLED_FROM = 100_000  # rows; then the first steps are taken on a sample
 SAMPLE_EVERY = 37  # a prime, which few periods in the data share
 FINISHING_STEPS = 5  # on all rows. If it takes more, the sample misled, and its result is dropped

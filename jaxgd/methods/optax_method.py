@@ -37,9 +37,8 @@ class OptaxMethod(Method):
 
 
 def is_optimiser(value: Any) -> bool:
-    return all(callable(getattr(value, part, None)) for part in ("init", "update")) and (
-        not isinstance(value, Method | type)
-    )
+    has_both = all(callable(getattr(value, part, None)) for part in ("init", "update"))
+    return has_both and not isinstance(value, Method | type)
 
 
 def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array) -> OptaxMethod:

@@ -89,8 +89,10 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
             return math.nan
         if isinstance(item, complex | str | np.generic | bool):
             return item
-        if isinstance(item, numbers.Number):
-            return item if isinstance(item, int) and abs(item) < 2**63 else float(item)  # type: ignore[arg-type]
+        if isinstance(item, int) and abs(item) < 2**63:
+            return item
+        if hasattr(item, "__float__"):
+            return float(item)
         raise InputTypeError(f"{name} must hold numbers, but holds a {type(item).__name__}.")
 
     return np.array([as_number(item) for item in array.flat]).reshape(array.shape)

@@ -15,7 +15,7 @@ from jaxgd.methods.tolerance import digits
 from jaxgd.problem.arrays import first_not_finite, is_table, whole_number
 from jaxgd.problem.objective import value
 from jaxgd.problem.problem import Problem
-from jaxgd.results import Multistart, Run, Status
+from jaxgd.results import Multistart, Run, Status, Surface
 from jaxgd.results.run import rank
 from jaxgd.results.table import Result
 from jaxgd.search.sweep import FULL_HISTORIES
@@ -49,7 +49,7 @@ def multistart(
         starts = [dict(zip(starts.columns, row)) for row in starts.to_numpy().tolist()]
     if isinstance(starts, dict | Result) or not hasattr(starts, "__len__") or not len(starts):
         raise InputTypeError("starts must be a list of starts. For a single one, write [start].")
-    starts = [start.params if isinstance(start, Result) else start for start in starts]  # type: ignore[attr-defined]
+    starts = [start.params if isinstance(start, Run | Surface) else start for start in starts]
     request, steps = Request(cost, args, method, bounds, device=device), read_steps(steps)
     problem = request.problem(starts[0])
     xs = [_read(problem, start, f"starts[{i}]") for i, start in enumerate(starts)]
