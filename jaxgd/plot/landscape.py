@@ -138,11 +138,12 @@ def _relief(ax: Any, view: grid.View, paths: list[np.ndarray]) -> list[np.ndarra
     coarse = view.coarser(MAX_FACETS)
     for row, (letter, name, axis) in enumerate(zip("xy", view.names, coarse.values)):
         # 3-D axes neither clip lines nor, in older matplotlib, take a log scale.
-        place, label = (np.log10, f"log10 {name}") if grid.is_geometric(axis) else (np.array, name)
+        is_log = grid.is_geometric(axis)
+        label = f"log10 {name}" if is_log else name
         for path in paths:
             path[:, (path[row] < axis[0]) | (path[row] > axis[-1])] = np.nan
-            path[row] = place(path[row])
-        values.append(place(axis))
+            path[row] = np.log10(path[row]) if is_log else path[row]
+        values.append(np.log10(axis) if is_log else axis)
         ax.set(**{f"{letter}label": canvas.plain(label)})
     mesh = np.meshgrid(*values, indexing="ij")
     ax.plot_surface(*mesh, coarse.costs, rstride=1, cstride=1, antialiased=False, **shades)

@@ -36,7 +36,7 @@ class Bounds(NamedTuple):
         if isinstance(x, np.ndarray):
             outside = ((x < self.low) | (x > self.high)) & (self.low != self.high)
             if outside.any():
-                *_, i = where = tuple(np.argwhere(outside)[0])
+                *_, i = where = tuple(np.argwhere(outside)[0].tolist())
                 raise InputError(
                     f"{name} has {layout.name(i)} = {x[where]:g}, outside its bounds "
                     f"({self.low[i]:g}, {self.high[i]:g}). Start inside them."
