@@ -1,6 +1,5 @@
 """What the user asked for, checked, and the running of it: the part that all entry points share."""
 
-import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from jaxgd.problem.minibatches import minibatches
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
 from jaxgd.problem.quadratic import reduced
+from jaxgd.problem.source import PACKAGE_FOLDER
 from jaxgd.results import Run
 
 STOCHASTIC_STEPS = 10_000  # minibatches never settle, so the usual million would all be spent
@@ -135,7 +135,7 @@ def last_interrupted() -> Any:
 
 def warn(message: str) -> None:
     """Warn at the line of the user's call."""
-    package, frame, level = os.path.dirname(os.path.dirname(__file__)), sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package + os.sep):
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ConvergenceWarning, stacklevel=level)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxgd.descent import loop
 from jaxgd.descent.local import Local
 from jaxgd.descent.verdict import Finding, Kind
-from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt, damped_step
+from jaxgd.methods.levenberg_marquardt import FIRST_DAMPING, LevenbergMarquardt, damped_step
 from jaxgd.methods.linear import cholesky, diagonal, unit_diagonal
 from jaxgd.methods.tolerance import shortfall, unnoticed
 from jaxgd.problem.arrays import Array
@@ -43,12 +43,9 @@ class Attempt(NamedTuple):
 
 
 def attempt(
-    objective: LeastSquares, start: Array, limit: Array, damping: float | None = None
+    objective: LeastSquares, start: Array, limit: Array, damping: float = FIRST_DAMPING
 ) -> Attempt:
-    method, eps = (
-        LevenbergMarquardt() if damping is None else LevenbergMarquardt(damping),
-        objective.eps,
-    )
+    method, eps = LevenbergMarquardt(damping), objective.eps
     state, steps = loop.until_done(objective, method, loop.init(objective, method, start), limit)
     x, (_, cost, gradient, gram, *_) = state.x, state.memory
     held, stiffness = objective.held(x, gradient), diagonal(gram)

@@ -113,7 +113,7 @@ def on_bound(bounds: Bounds | None, x: np.ndarray) -> np.ndarray:
     """Which entries of `x`, or of a stack of them, lie on a bound without being fixed."""
     if bounds is None:
         return np.zeros(x.shape, bool)
-    return ((x <= bounds.low) | (x >= bounds.high)) & (bounds.low < bounds.high)
+    return bounds.touched(x) & (bounds.low < bounds.high)
 
 
 def estimate_fields(

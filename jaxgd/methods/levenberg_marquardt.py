@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.linear import cholesky, diagonal, least_shift, unit_diagonal
+from jaxgd.methods.linear import diagonal, least_shift, scaled_solver
 from jaxgd.methods.tolerance import cost_noise, shortfall
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.least_squares import LeastSquares
 
+FIRST_DAMPING = 1e-3  # Marquardt's usual choice: the first step is nearly Gauss-Newton's
 PATIENCE = 40  # steps in a row with no fall that the cost can show
 MARGIN = 1e-2  # it converges only linearly, so it aims well inside the tolerance
 FADED = 1e-8  # a step may not leave a parameter this share of the effect that it had
@@ -31,7 +32,7 @@ class Memory(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LevenbergMarquardt(Method):
-    first_damping: Array = 1e-3
+    first_damping: Array = FIRST_DAMPING
 
     name = "Levenberg-Marquardt"
 
@@ -51,9 +52,9 @@ class LevenbergMarquardt(Method):
         predicted = -jnp.sum(moved * (old.gradient + jnp.sum(old.gram * moved, 1) / 2))
         fall, noise = old.cost - cost, cost_noise(x, old.cost, stiffness, eps)
         gain = jnp.where(jnp.abs(fall) + jnp.abs(predicted) <= noise, 1, fall / predicted)
-        on_bound = objective.held(trial, trial * 0 + 1) | objective.held(trial, trial * 0 - 1)
+        on_bound = objective.bounds is not None and objective.bounds.touched(trial).any()
         # A leap onto a plateau may lower the cost, but there is no way back from one.
-        alive = jnp.all(diagonal(gram) >= FADED * stiffness) | jnp.any(on_bound)
+        alive = jnp.all(diagonal(gram) >= FADED * stiffness) | on_bound
         good = (gain > 1e-4) & (fall >= -noise) & (predicted >= -noise) & jnp.isfinite(gram.sum())
         good &= alive | (cost <= FADED * old.cost)
 
@@ -76,7 +77,6 @@ def damped_step(
     objective: LeastSquares, x: Array, gradient: Array, matrix: Array, scale: Array, damping: Array
 ) -> tuple[Array, Array]:
     """The step for the entries that no bound holds, and whether its matrix was definite."""
-    scaled, unit = unit_diagonal(matrix, scale, objective.held(x, gradient))
-    shift = (damping + least_shift(x.size, objective.eps)) * jnp.eye(x.size, dtype=x.dtype)
-    solve, definite = cholesky(scaled + shift)
-    return unit * solve(-jnp.where(unit > 0, gradient, 0) * unit), definite
+    held, shift = objective.held(x, gradient), damping + least_shift(x.size, objective.eps)
+    solve, definite = scaled_solver(matrix, held, shift, scale)
+    return solve(-jnp.where(~held & (scale > 0), gradient, 0)), definite

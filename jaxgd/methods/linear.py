@@ -49,10 +49,11 @@ def unit_diagonal(matrix: Array, stiffness: Array, held: Array) -> tuple[Array, 
 
 
 def scaled_solver(
-    hessian: Array, held: Array, shift: float
+    hessian: Array, held: Array, shift: Array, scale: Array = None
 ) -> tuple[Callable[[Array], Array], Array]:
-    """`cholesky` of a Hessian plus `shift` times its diagonal, without the `held` entries."""
-    scaled, unit = unit_diagonal(hessian, jnp.abs(diagonal(hessian)), held)
+    """`cholesky` of a Hessian plus `shift` times `scale`, by default its diagonal, less `held`."""
+    scale = jnp.abs(diagonal(hessian)) if scale is None else scale
+    scaled, unit = unit_diagonal(hessian, scale, held)
     solve, definite = cholesky(scaled + shift * jnp.eye(len(unit), dtype=unit.dtype))
     return lambda b: unit * solve(unit * b), definite
 

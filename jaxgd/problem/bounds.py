@@ -23,12 +23,16 @@ class Bounds(NamedTuple):
         pressed = ((x <= self.low) & (gradient > 0)) | ((x >= self.high) & (gradient < 0))
         return pressed | (self.low == self.high)
 
+    def touched(self, x: Array) -> Array:
+        """Which entries lie on a bound, fixed ones included."""
+        return (x <= self.low) | (x >= self.high)
+
     def sides(self, x: np.ndarray, layout: Layout) -> dict[str, str]:
         """The name of each entry that lies on a bound, with "lower", "upper" or "fixed"."""
         low, high = np.asarray(self.low), np.asarray(self.high)
         return {
             layout.name(i): "fixed" if low[i] == high[i] else "lower" if x[i] <= low[i] else "upper"
-            for i in np.flatnonzero((x <= low) | (x >= high)).tolist()
+            for i in np.flatnonzero(self.touched(x)).tolist()
         }
 
     def admit(self, x: Array, layout: Layout, name: str = "start") -> Array:

@@ -9,8 +9,8 @@ from types import CodeType
 
 from jaxgd.problem.program import JAX_FOLDER, Op
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NEVER_THE_USER = (_PACKAGE, JAX_FOLDER, "<frozen")
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NEVER_THE_USER = (PACKAGE_FOLDER, JAX_FOLDER, "<frozen")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -42,7 +42,7 @@ def _innermost_of_user(files: Iterable[str]) -> int | None:
     """The first frame outside all libraries, or else the first outside JAX, above jaxgd's own."""
     candidates: list[tuple[bool, int]] = []
     for index, file in enumerate(files):
-        if file.startswith(_PACKAGE) and candidates:
+        if file.startswith(PACKAGE_FOLDER) and candidates:
             break
         if not file.startswith(_NEVER_THE_USER):
             candidates.append((file.startswith(_LIBRARIES), index))
