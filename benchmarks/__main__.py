@@ -11,7 +11,7 @@ import jaxgd
 from jaxgd.problem.devices import cores
 
 PARTS = ("descent", "first_call", "methods", "fitting", "large_data")
-EXTRA = ("scaling",)
+EXTRA = ("scaling", "gpu")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS + EXTRA)}")

@@ -2,49 +2,14 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import lmfit
 import numpy as np
-import optimistix
 from scipy.optimize import curve_fit
 
 import jaxgd
+from benchmarks.peers import models, vmapped_optimistix
 from benchmarks.timing import compare, mean_ratio
-
-
-def models(xp):
-    """Each model, written for NumPy or JAX, with its true parameters and a start."""
-
-    def decay(x, height, rate, floor):
-        return height * xp.exp(-rate * x) + floor
-
-    def peak(x, height, centre, width, floor):
-        return height * xp.exp(-(((x - centre) / width) ** 2) / 2) + floor
-
-    def saturation(x, top, half):
-        return top * x / (half + x)
-
-    def ringing(x, height, rate, frequency, phase):
-        return height * xp.exp(-rate * x) * xp.sin(frequency * x + phase)
-
-    return [
-        (decay, [3, 1.3, 0.5], [1.0, 1, 0]),
-        (peak, [3, 2.2, 0.5, 0.5], [2.0, 2, 0.7, 0]),
-        (saturation, [3, 0.7], [1.0, 1]),
-        (ringing, [3, 0.4, 4, 0.5], [2.0, 0.3, 3.8, 0.3]),
-    ]
-
-
-def vmapped_optimistix(model, x, start):
-    def one(y):
-        solver = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8)
-        solution = optimistix.least_squares(
-            lambda p, y: model(x, *p) - y, solver, jnp.array(start), y, throw=False
-        )
-        return solution.value
-
-    return jax.jit(jax.vmap(one))
 
 
 def main():

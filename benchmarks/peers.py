@@ -45,3 +45,42 @@ def numpy_loop(x, y, steps):
         history[step] = error @ error / (2 * len(x)), b0, b1
         b0, b1 = b0 - RATE * error.mean(), b1 - RATE * (error @ x) / len(x)
     return history
+
+
+def models(xp):
+    """Each model, written for NumPy or JAX, with its true parameters and a start."""
+
+    def decay(x, height, rate, floor):
+        return height * xp.exp(-rate * x) + floor
+
+    def peak(x, height, centre, width, floor):
+        return height * xp.exp(-(((x - centre) / width) ** 2) / 2) + floor
+
+    def saturation(x, top, half):
+        return top * x / (half + x)
+
+    def ringing(x, height, rate, frequency, phase):
+        return height * xp.exp(-rate * x) * xp.sin(frequency * x + phase)
+
+    return [
+        (decay, [3, 1.3, 0.5], [1.0, 1, 0]),
+        (peak, [3, 2.2, 0.5, 0.5], [2.0, 2, 0.7, 0]),
+        (saturation, [3, 0.7], [1.0, 1]),
+        (ringing, [3, 0.4, 4, 0.5], [2.0, 0.3, 3.8, 0.3]),
+    ]
+
+
+def vmapped_optimistix(model, x, start):
+    """Levenberg-Marquardt on the normal equations, which batch far better than its default QR."""
+    import lineax  # here, so that timing a first call need not wait for them
+    import optimistix
+
+    def one(y):
+        cholesky = lineax.Normal(lineax.Cholesky())
+        solver = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8, linear_solver=cholesky)
+        solution = optimistix.least_squares(
+            lambda p, y: model(x, *p) - y, solver, jnp.array(start), y, throw=False
+        )
+        return solution.value
+
+    return jax.jit(jax.vmap(one))

@@ -1,53 +1,96 @@
-"""The compiled part of `fit_many`: the plain case of a fit, vmapped."""
+"""The compiled part of `fit_many`: the plain case of a fit, vmapped, from raw data to errors."""
 
 from typing import NamedTuple
 
-import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.fitting.plain import attempt
-from jaxgd.fitting.statistics import sum_of_squares, total_squares
+from jaxgd.fitting.statistics import goodness, sum_of_squares, total_squares
+from jaxgd.fitting.uncertainty import on_bound
+from jaxgd.methods.linear import diagonal
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.devices import Home, split_batch
 from jaxgd.problem.least_squares import LeastSquares
 
 
+class Job(NamedTuple):
+    """What one fit has of its own. `xs` are by their position in the traced data."""
+
+    y: Array
+    sigma: Array | None
+    xs: dict[int, Array]
+    start: Array
+    limit: Array
+
+
+class Rules(NamedTuple):
+    absolute_sigma: bool
+    drop: bool  # missing points get a weight of 0, where that is proved to leave them out
+
+
 class Outcome(NamedTuple):
-    x: Array
-    chi_square: Array
-    inverse: Array  # of JᵀJ, over the entries that no bound holds
-    total: Array
-    steps: Array
-    done: Array
-    plain: Array
+    """The numbers stand only if the fit is `settled`. A `slow` one ran out of steps."""
+
+    numbers: dict[str, Array]
+    settled: Array
+    slow: Array
+    at_bound: Array
 
 
 def fit_groups(
-    objective: LeastSquares,
-    own: dict[int, Array],
-    starts: Array,
-    limits: Array,
-    weighted: bool,
-    over: Home,
+    objective: LeastSquares, sigma: Array | None, jobs: Job, groups: int, rules: Rules, over: Home
 ) -> Outcome:
-    """`own` holds each fit's arrays by their position in the data. Leading axes: group, fit.
+    """Every job's outcome. `sigma` is for jobs without their own.
 
-    A group steps until its slowest fit is done, so groups are small and are taken one by one.
+    A group steps until its slowest fit is done. Each device takes its `groups` one by one.
     """
 
-    def groups(objective: LeastSquares, batch: tuple[Array, ...]) -> Outcome:
-        def one(own: dict[int, Array], start: Array, limit: Array) -> Outcome:
-            return _fit_one(objective.with_data(own), start, limit, weighted)
+    def part(shared: tuple[LeastSquares, Array | None], jobs: Job) -> Outcome:
+        def one(job: Job) -> Outcome:
+            own = job._replace(sigma=shared[1]) if job.sigma is None else job
+            return _fit_one(shared[0], own, rules)
 
-        return lax.map(lambda group: jax.vmap(one)(*group), batch)
+        return lax.map(one, jobs, batch_size=len(jobs.y) // groups)
 
-    return split_batch(groups, over)(objective, (own, starts, limits))
+    return split_batch(part, over)((objective, sigma), jobs)
 
 
-def _fit_one(objective: LeastSquares, start: Array, limit: Array, weighted: bool) -> Outcome:
-    x, cost, _, unit, inverse, steps, done, plain = attempt(objective, start, limit)
+def _fit_one(objective: LeastSquares, job: Job, rules: Rules) -> Outcome:
+    y, weight, points, log_sigmas = _weighed(job.y, job.sigma, rules.drop)
+    data = {0: y, **job.xs} if weight is None else {0: y, 1: weight, **job.xs}
+    # Whatever `fit` would refuse, or would treat otherwise, is left to `fit`.
+    clean = jnp.isfinite(log_sigmas) & (job.limit > 0)
+    for array in (job.start, *data.values()):
+        clean &= jnp.isfinite(array).all()
+    if (box := objective.bounds) is not None:
+        clean &= jnp.all((box.clip(job.start) == job.start) | (box.low == box.high))
+
+    objective = objective.with_data(data)
+    found = attempt(objective, objective.clip(job.start), job.limit * clean)
     # Squares of float32 values leave its range in units that are not at all extreme.
-    y, weight = (objective.function.data[i].ravel().astype(float) for i in (0, int(weighted)))
-    total, unit = total_squares(y, weight if weighted else None), unit.astype(float)
-    chi_square = 2 * cost if cost.dtype == y.dtype else sum_of_squares(objective.residuals(x))
-    return Outcome(x, chi_square, inverse * unit[:, None] * unit, total, steps, done, plain)
+    is_wide = found.cost.dtype == jnp.result_type(float)
+    chi_square = 2 * found.cost if is_wide else sum_of_squares(objective.residuals(found.x))
+    total = total_squares(y.ravel(), None if weight is None else weight.ravel())
+    unit = found.unit.astype(float)
+    rank, bound = jnp.sum(unit > 0), on_bound(box, found.x)
+    facts = goodness(chi_square, total, points, rank, log_sigmas, rules.absolute_sigma)
+    variance = 1 if rules.absolute_sigma else facts["reduced_chi_square"]
+    covariance = found.inverse * unit[:, None] * unit * variance
+    covariance = jnp.where(bound[:, None] | bound, jnp.nan, covariance)
+    errors = {"covariance": covariance, "stderr": jnp.sqrt(diagonal(covariance))}
+    numbers = {"params": found.x, "steps": found.steps, **errors, **facts}
+    settled = clean & found.plain & (points > rank)
+    return Outcome(numbers, settled, clean & ~settled & ~found.done, bound.any())
+
+
+def _weighed(y: Array, sigma: Array | None, drop: bool) -> tuple[Array, Array | None, Array, Array]:
+    """y, its weights, the number of points and the sum of the logarithms of sigma."""
+    if sigma is None:
+        return y, None, y.size, 0.0
+    sigma, present = jnp.broadcast_to(sigma, y.shape), jnp.ones(y.shape, bool)
+    if drop:  # a sigma that is not positive stays, to be refused
+        present = (jnp.isfinite(y) & jnp.isfinite(sigma)) | (sigma <= 0)
+    weight = jnp.where(present, 1 / sigma, 0).astype(y.dtype)
+    log_sigmas = jnp.where(present, jnp.log(sigma), 0).sum(dtype=float)
+    return jnp.where(present, y, 0), weight, present.sum(), log_sigmas

@@ -1,21 +1,19 @@
-"""Feeds data sets to the compiled fits of `batch`, and keeps those that `fit` would agree with."""
+"""Feeds data sets to the compiled fits of `batch`."""
 
-import functools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd.fitting.batch import Outcome, fit_groups
-from jaxgd.fitting.datasets import Datasets
+from jaxgd.fitting.batch import Job, Outcome, Rules, fit_groups
+from jaxgd.fitting.datasets import Datasets, Rows
 from jaxgd.fitting.missing import should_drop, with_missing, zero_weight_drops
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.observations import Observations, refuse_too_few, trace_residuals
-from jaxgd.fitting.statistics import goodness
 from jaxgd.problem import devices
 from jaxgd.problem.cache import run_compiled
 from jaxgd.problem.least_squares import LeastSquares
@@ -24,34 +22,18 @@ from jaxgd.problem.tracing import Trace
 
 CPU_GROUP, GPU_GROUP = 2**12, 2**22  # points that step together: a CPU's cache, or a whole GPU
 CPU_GROUPS = 16  # to one compiled call, so that Python's share is small
-
-
-class Batch(NamedTuple):
-    """The fits of `rows` are settled. Those of `slow` ran out of steps."""
-
-    rows: np.ndarray
-    x: np.ndarray
-    covariance: np.ndarray
-    steps: np.ndarray
-    facts: dict[str, np.ndarray]
-    slow: np.ndarray
-
-
-class Inputs(NamedTuple):
-    """Each has a row for each fit. `arrays` are by position in the traced data."""
-
-    arrays: dict[int, np.ndarray]
-    points: np.ndarray
-    log_sigmas: np.ndarray
+FEEDERS = 4  # threads for an accelerator, so that copies to and from it overlap its work
 
 
 class Batcher:
     def __init__(self, datasets: Datasets) -> None:
         self.datasets, options, model = datasets, datasets.options, datasets.model
-        self.drop = should_drop(options.missing)
-        self.weighted = self.drop or datasets.sigma is not None
         first = datasets.row(0)
-        self.first = replace(first, sigma=np.ones_like(first.y) if self.weighted else None)
+        weighed = replace(first, sigma=np.ones_like(first.y))
+        drop = should_drop(options.missing) and zero_weight_drops(model, weighed)
+        self.rules = Rules(options.absolute_sigma, drop)
+        self.sigma = np.ones(()) if drop and first.sigma is None else first.sigma
+        self.first = first if self.sigma is None else weighed
         _, trace = trace_residuals(model, self.first)
         bad, whole_x = with_missing(self.first, model, trace), jax.tree.leaves(datasets.x)
         shared_x_has_gaps = any(array is leaf for array in bad.values() for leaf in whole_x)
@@ -67,87 +49,45 @@ class Batcher:
         refuse_too_few(first.y.size, self.objective)
         self.home = devices.batch_home(self.objective.home)
 
-    def run(self, rows: np.ndarray, limit: int) -> Iterator[Batch]:
-        """Take up to `limit` steps on each of `rows`."""
+    def run(self, rows: np.ndarray, limit: int) -> Iterator[tuple[Rows, Outcome]]:
+        """Take up to `limit` steps on each of `rows`, which are in order."""
         if not self.can_batch or not rows.size:
             return
-        shape = self._shape()
-        step = math.prod(shape)
-        calls = [rows[first : first + step] for first in range(0, len(rows), step)]
-        yield self._call(calls[0], shape, limit)  # alone, so that it compiles once
+        groups, size = self._shape()
+        calls = [rows[first : first + size] for first in range(0, len(rows), size)]
+        yield self._call(calls[0], groups, size, limit)  # alone, so that it compiles once
         # XLA runs such small arrays on one core, so Python's threads bring in the others.
-        is_one_cpu = devices.on_cpu(self.home) and devices.batch_parts(self.home) == 1
-        pool = ThreadPoolExecutor(devices.cores() if is_one_cpu else 1)
+        threads = devices.cores() if devices.on_cpu(self.home) else FEEDERS
+        pool = ThreadPoolExecutor(threads if devices.batch_parts(self.home) == 1 else 1)
         try:
-            yield from pool.map(lambda rows: self._call(rows, shape, limit), calls[1:])
+            yield from pool.map(lambda rows: self._call(rows, groups, size, limit), calls[1:])
         finally:
             pool.shutdown(cancel_futures=True)
 
     def _shape(self) -> tuple[int, int]:
-        """The groups in a call and the fits in a group: few shapes, since each is compiled."""
+        """A device's groups and all the fits in a call: few shapes, since each is compiled."""
         on_cpu, parts = devices.on_cpu(self.home), devices.batch_parts(self.home)
         count = 2 ** math.ceil(math.log2(len(self.datasets.ys) / parts + 1))
         group = min(max((CPU_GROUP if on_cpu else GPU_GROUP) // self.first.y.size, 1), count)
-        return parts * min(CPU_GROUPS if on_cpu else 1, math.ceil(count / group)), group
+        groups = min(CPU_GROUPS if on_cpu else 1, math.ceil(count / group))
+        return groups, parts * groups * group
 
-    def _call(self, rows: np.ndarray, shape: tuple[int, int], limit: int) -> Batch:
-        padded = np.resize(rows, math.prod(shape))
-        inputs, starts = self._inputs(padded), self.datasets.starts[padded]
-        wanted = self._is_clean(inputs, starts) & (np.arange(padded.size) < rows.size)
-        batch = inputs.arrays, self.objective.clip(starts), np.int32(limit) * wanted
-        batch = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), batch)
+    def _call(self, rows: np.ndarray, groups: int, size: int, limit: int) -> tuple[Rows, Outcome]:
+        datasets, count = self.datasets, len(rows)
+        kept = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < count else rows
+        taken = kept if count == size else np.resize(rows, size)
+        jobs = Job(
+            datasets.ys[taken],
+            datasets.sigma[taken] if datasets.sigma is not None and datasets.own_sigma else None,
+            datasets.own_inputs(self.objective.function, 1 + (self.sigma is not None), taken),
+            datasets.starts[taken],
+            np.int32(limit) * (np.arange(size) < count),
+        )
+        settings: dict[str, Any] = {"groups": groups, "rules": self.rules, "over": self.home}
         found = run_compiled(
-            fit_groups,
-            self.objective,
-            *batch,
-            home=self.home,
-            weighted=self.weighted,
-            over=self.home,
+            fit_groups, self.objective, self.sigma, jobs, home=self.home, **settings
         )
-        out = Outcome(*(np.asarray(a).reshape(-1, *a.shape[2:]) for a in found))
-        return self._settled(padded, wanted, inputs, out)
-
-    def _settled(self, rows: np.ndarray, wanted: np.ndarray, inputs: Inputs, out: Outcome) -> Batch:
-        rank = (np.diagonal(out.inverse, axis1=1, axis2=2) > 0).sum(1)
-        plain = wanted & out.plain & (inputs.points > rank)
-        absolute = self.datasets.options.absolute_sigma
-        facts = goodness(
-            out.chi_square, out.total, inputs.points, rank, inputs.log_sigmas, absolute
-        )
-        facts = {name: values[plain] for name, values in facts.items()}
-        variance = 1 if absolute else facts["reduced_chi_square"][:, None, None]
-        covariance, slow = out.inverse[plain] * variance, rows[wanted & ~plain & ~out.done]
-        return Batch(rows[plain], out.x[plain], covariance, out.steps[plain], facts, slow)
-
-    def _inputs(self, rows: np.ndarray) -> Inputs:
-        data, axes = self.datasets.row(rows), tuple(range(1, self.datasets.ys.ndim))
-        xs = self.datasets.own_inputs(self.objective.function, 1 + self.weighted, rows)
-        if not self.weighted:
-            points = np.full(len(rows), self.first.y.size)
-            return Inputs({0: data.y, **xs}, points, np.zeros(len(rows)))
-        sigma = np.broadcast_to(1 if data.sigma is None else data.sigma, data.y.shape)
-        present = np.ones(data.y.shape, bool)
-        if self.drop:  # a sigma that is not positive stays, to be refused
-            present = (np.isfinite(data.y) & np.isfinite(sigma)) | (sigma <= 0)
-        with np.errstate(all="ignore"):
-            weight = np.where(present, 1 / sigma, 0).astype(data.y.dtype)
-            log_sigmas = np.where(present, np.log(sigma), 0).sum(axes, float)
-        arrays = {0: np.where(present, data.y, 0), 1: weight, **xs}
-        return Inputs(arrays, present.sum(axes), log_sigmas)
-
-    def _is_clean(self, inputs: Inputs, starts: np.ndarray) -> np.ndarray:
-        """Which data sets hold nothing that `fit` would refuse, or would treat otherwise."""
-        clean = np.isfinite(inputs.log_sigmas)
-        for array in (starts, *inputs.arrays.values()):
-            clean &= np.isfinite(array).reshape(len(array), -1).all(1)
-        if (box := self.objective.bounds) is not None:
-            clean &= ((box.clip(starts) == starts) | (box.low == box.high)).all(1)
-        is_whole = inputs.points == self.first.y.size
-        return clean if is_whole.all() or self._zero_weight_drops else clean & is_whole
-
-    @functools.cached_property
-    def _zero_weight_drops(self) -> bool:
-        return zero_weight_drops(self.datasets.model, self.first)
+        return kept, jax.tree.map(lambda array: array[:count], jax.device_get(found))
 
 
 def _with_x_built_in(model: Model, data: Observations, trace: Trace) -> Trace:

@@ -17,21 +17,27 @@ from jaxgd.fitting.observations import (
     trace_residuals,
 )
 from jaxgd.fitting.starts import read_starts
-from jaxgd.problem.arrays import is_table, refuse_misaligned, to_array, to_floats
+from jaxgd.problem import devices
+from jaxgd.problem.arrays import Array, is_table, namespace, refuse_misaligned, to_array, to_floats
 from jaxgd.problem.layout import read_start
 from jaxgd.problem.program import Traced
 from jaxgd.results import Fit, trees
 
+Rows = slice | np.ndarray
+
 
 @dataclass(frozen=True)
 class Datasets:
-    """If `own_x`, the arrays in `x` that have the shape of `ys` have a row for each data set."""
+    """If `own_x`, the arrays in `x` that have the shape of `ys` have a row for each data set.
+
+    Arrays with such rows are JAX's if they came on the device that fits them, and else NumPy's.
+    """
 
     model: Model
     x: Any
     own_x: bool
-    ys: np.ndarray
-    sigma: np.ndarray | None
+    ys: Array
+    sigma: Array | None
     starts: np.ndarray
     options: Options
 
@@ -42,18 +48,26 @@ class Datasets:
     def own_sigma(self) -> bool:
         return self.sigma is not None and self.sigma.shape == self.ys.shape
 
-    def row(self, index: Any) -> Observations:
-        """The data of one fit, or of several for a slice or an array of indices."""
+    @property
+    def writable(self) -> list[np.ndarray]:
+        """The user's own arrays, which are not copied and so may change."""
+        own = [self.ys, *filter(self.is_own, jax.tree.leaves(self.x))]
+        own += [self.sigma] * self.own_sigma
+        return [array for array in own if isinstance(array, np.ndarray)]
+
+    def row(self, index: int) -> Observations:
+        """The data of one fit."""
         x = self.x
         if self.own_x:
             _, leaves, treedef = trees.flatten(x)
-            x = treedef.unflatten([a[index] if self.is_own(a) else a for a in leaves])
-        sigma = self.sigma[index] if self.sigma is not None and self.own_sigma else self.sigma
-        return Observations(x, self.ys[index], sigma)
+            x = treedef.unflatten([np.asarray(a[index]) if self.is_own(a) else a for a in leaves])
+        sigma = self.sigma
+        sigma = np.asarray(sigma[index]) if sigma is not None and self.own_sigma else sigma
+        return Observations(x, np.asarray(self.ys[index]), sigma)
 
-    def own_inputs(self, function: Traced, first: int, rows: np.ndarray) -> dict[int, np.ndarray]:
+    def own_inputs(self, function: Traced, first: int, rows: Rows) -> dict[int, Array]:
         """The x of `rows`, by position in the data of `function`, where x begins at `first`."""
-        arrays = [a for a in trees.flatten(self.x)[1] if isinstance(a, np.ndarray)]
+        arrays = [a for a in trees.flatten(self.x)[1] if isinstance(a, np.ndarray | jax.Array)]
         own = ((i, a) for i, a in enumerate(arrays, first) if self.is_own(a))
         return {i: a[rows].astype(function.data[i].dtype, copy=False) for i, a in own}
 
@@ -69,12 +83,13 @@ def read_datasets(
     function: Any, x: Any, ys: Any, start: Any, sigma: Any, options: Options
 ) -> Datasets:
     refuse_misaligned({"ys": ys, "x": x, "sigma": sigma, "start": start})
-    ys = _read_ys(ys)
-    sigma = None if sigma is None else _read_sigma(sigma, ys)
+    home = devices.batch_home(devices.home_of((), options.device))
+    ys = _read_ys(ys, home)
+    sigma = None if sigma is None else _read_sigma(sigma, ys, home)
 
     def assemble(model: Model, starts: np.ndarray) -> Datasets:
         model = model.named_after(x)
-        datasets = Datasets(model, *_read_x(model, x, ys.shape), ys, sigma, starts, options)
+        datasets = Datasets(model, *_read_x(model, x, ys.shape, home), ys, sigma, starts, options)
         try:
             return replace(datasets, model=trace_residuals(model, datasets.row(0))[0])
         except InputError as error:
@@ -88,14 +103,14 @@ def read_datasets(
     return assemble(*read_starts(function, start, options.bounds, ys.shape, assemble))
 
 
-def _read_ys(ys: Any) -> np.ndarray:
-    ys = np.asarray(to_floats(ys, "ys", masked_as_nan=True))
+def _read_ys(ys: Any, home: devices.Home) -> Array:
+    ys = devices.numpy_unless_on(home, to_floats(ys, "ys", masked_as_nan=True))
     if ys.ndim < 2 or not ys.size:
         raise InputError(f"ys must have a row for each data set, but has shape {ys.shape}.")
     return ys[:, :, 0] if ys.ndim == 3 and ys.shape[2] == 1 else ys
 
 
-def _read_x(model: Model, x: Any, shape: tuple[int, ...]) -> tuple[Any, bool]:
+def _read_x(model: Model, x: Any, shape: tuple[int, ...], home: devices.Home) -> tuple[Any, bool]:
     """x, and whether it has a row for each data set. What is shared is copied."""
     is_sequence = isinstance(x, list | tuple) and len(x) == shape[0]
     is_rows = is_sequence and all(getattr(row, "shape", None) == shape[1:] for row in x)
@@ -109,7 +124,8 @@ def _read_x(model: Model, x: Any, shape: tuple[int, ...]) -> tuple[Any, bool]:
     def kept(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray | jax.Array):
             return leaf
-        return np.asarray(leaf) if is_own and leaf.shape == shape else np.array(leaf)
+        has_rows = is_own and leaf.shape == shape
+        return devices.numpy_unless_on(home, leaf) if has_rows else np.array(leaf)
 
     _, leaves, treedef = trees.flatten(read_x(x, "x") if stacks and not is_own else whole)
     return treedef.unflatten(map(kept, leaves)), is_own
@@ -119,13 +135,13 @@ def output_shape(function: Traced) -> tuple[int, ...]:
     return function.program.avals[function.program.outputs[0]].shape
 
 
-def _read_sigma(sigma: Any, ys: np.ndarray) -> np.ndarray:
+def _read_sigma(sigma: Any, ys: Array, home: devices.Home) -> Array:
     """Of the shape of `ys`, unless it is shared."""
-    array = np.asarray(to_floats(sigma, "sigma", masked_as_nan=True))
+    array = devices.numpy_unless_on(home, to_floats(sigma, "sigma", masked_as_nan=True))
     per_set = (len(ys),) + (1,) * (ys.ndim - 1)
     if array.shape in (ys.shape, per_set):
-        return np.broadcast_to(array, ys.shape)
-    array = read_values(array, "sigma")
+        return namespace(array).broadcast_to(array, ys.shape)
+    array = read_values(np.asarray(array), "sigma")
     if array.size != 1 and array.shape != ys.shape[1:]:
         raise InputError(
             f"sigma has shape {array.shape}. Give one number, shape {ys.shape[1:]} for all data "

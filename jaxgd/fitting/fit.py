@@ -16,7 +16,7 @@ from jaxgd.fitting.solve import Solution, solve
 from jaxgd.fitting.statistics import goodness, sum_of_squares, total_squares
 from jaxgd.fitting.uncertainty import estimate_fields, rank_of
 from jaxgd.problem import devices
-from jaxgd.problem.arrays import Array, positive_number
+from jaxgd.problem.arrays import Array, namespace, positive_number
 from jaxgd.problem.cache import run_compiled
 from jaxgd.problem.least_squares import LOSSES, LeastSquares, residuals
 from jaxgd.problem.problem import problem_from, refuse_tracers
@@ -163,7 +163,7 @@ def _facts(
     weight, log_sigmas = None, 0.0
     if sigma is not None:
         weight = 1 / sigma.ravel()
-        log_sigmas = float(sigma.__array_namespace__().log(sigma).mean()) * y.size
+        log_sigmas = float(namespace(sigma).log(sigma).mean()) * y.size
     total = float(total_squares(y.ravel(), weight, options.centred))
     rank, absolute = rank_of(finding), options.absolute_sigma
     facts = goodness(chi_square, total, y.size, rank, log_sigmas, absolute)

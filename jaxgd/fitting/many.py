@@ -14,7 +14,6 @@ from jaxgd.fitting.batcher import Batcher
 from jaxgd.fitting.datasets import Datasets, read_datasets
 from jaxgd.fitting.fit import Options
 from jaxgd.fitting.source import source_of
-from jaxgd.fitting.uncertainty import on_bound
 from jaxgd.problem import devices
 from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Fits, Status
@@ -53,8 +52,8 @@ def fit_many(
     options = Options(absolute_sigma, bounds, missing=missing, progress=progress, device=device)
     work = _Work(read_datasets(model, x, ys, start, sigma, options))
     try:
-        with Progress(len(work.status), "fit", progress) as bar:
-            slow = work.in_batches(np.arange(len(work.status)), FIRST_LIMIT, bar)
+        with Progress(len(work.settled), "fit", progress) as bar:
+            slow = work.in_batches(np.arange(len(work.settled)), FIRST_LIMIT, bar)
             work.in_batches(slow, SECOND_LIMIT, bar)
             for index in np.flatnonzero(~work.settled):
                 work.alone(int(index))
@@ -76,57 +75,65 @@ class _Work:
     def __init__(self, datasets: Datasets) -> None:
         self.datasets, self.batcher = datasets, Batcher(datasets)
         count, size = datasets.starts.shape
-        self.x = np.full((count, size), np.nan, datasets.starts.dtype)
-        self.covariance = np.full((count, size, size), np.nan)
-        self.facts = {name: np.full(count, 0 if name == "dof" else np.nan) for name in STATISTICS}
-        self.steps, self.settled, self.finished = np.zeros(count, int), np.zeros(count, bool), 0
-        self.status, self.message = np.empty((2, count), object)
-        self.status[:], self.message[:] = Status.INTERRUPTED, "Not reached."
+        self.numbers = {
+            "params": np.empty((count, size), datasets.starts.dtype),
+            "stderr": np.empty((count, size)),
+            "covariance": np.empty((count, size, size)),
+            "steps": np.empty(count, int),
+            **{name: np.empty(count, int if name == "dof" else float) for name in STATISTICS},
+        }
+        self.settled, self.at_bound = np.zeros((2, count), bool)
+        self.endings: dict[int, tuple[Status, str]] = {}  # of the fits that were done alone
+        self.finished = 0
 
     def in_batches(self, rows: np.ndarray, limit: int, bar: Progress) -> np.ndarray:
         """Settle the plain fits among `rows`. Returns those that ran out of steps."""
-        slow = [rows[:0]]
-        for batch in self.batcher.run(rows, limit):
-            kept, bound = batch.rows, on_bound(self.batcher.objective.bounds, batch.x)
-            batch.covariance[bound[:, :, None] | bound[:, None, :]] = np.nan
-            self.x[kept], self.covariance[kept] = batch.x, batch.covariance
-            self.steps[kept] = batch.steps
-            for name, values in batch.facts.items():
-                self.facts[name][kept] = values
-            self.status[kept], self.message[kept] = Status.CONVERGED, "Converged."
-            self.message[kept[bound.any(1)]] = "Converged, with a parameter at a bound."
-            self.settled[kept], self.finished = True, self.finished + len(kept)
+        slow = np.zeros_like(self.settled)
+        for part, outcome in self.batcher.run(rows, limit):
+            for name, values in outcome.numbers.items():
+                self.numbers[name][part] = values
+            slow[part], self.at_bound[part] = outcome.slow, outcome.at_bound
+            self.settled[part] = outcome.settled
+            self.finished += int(outcome.settled.sum())
             bar.update(self.finished)
-            slow.append(batch.slow)
-        return np.concatenate(slow)
+        return np.flatnonzero(slow)
 
     def alone(self, index: int) -> None:
         try:
             fit = self.datasets.single(index)
         except Exception as error:  # whatever befalls one fit must not lose the others
             kind = "" if isinstance(error, JaxgdError) else f"{type(error).__name__}: "
-            self.status[index], self.message[index] = Status.NOT_FINITE, f"{kind}{error}"
+            self.endings[index] = Status.NOT_FINITE, f"{kind}{error}"
         else:
-            self.x[index] = self.datasets.model.shown.vector(fit.params, "params")
-            self.covariance[index], self.steps[index] = fit.covariance, fit.steps
-            self.status[index], self.message[index] = fit.status, fit.message
-            for name, values in self.facts.items():
-                values[index] = getattr(fit, name)
-        self.settled[index], self.finished = True, self.finished + 1
+            for name, values in self.numbers.items():
+                value = getattr(fit, name)
+                is_tree = name in ("params", "stderr")
+                values[index] = self.datasets.model.shown.vector(value, name) if is_tree else value
+            self.endings[index], self.settled[index] = (fit.status, fit.message), True
+        self.finished += 1
 
     def result(self) -> Fits:
         shown, absolute = self.datasets.model.shown, self.datasets.options.absolute_sigma
+        blank, converged = np.flatnonzero(~self.settled), self.settled.copy()
+        for values in self.numbers.values():
+            values[blank] = np.nan if values.dtype.kind == "f" else 0
+        status, message = np.empty((2, len(converged)), object)
+        status[:], message[:] = Status.CONVERGED, "Converged."
+        message[self.at_bound] = "Converged, with a parameter at a bound."
+        status[blank], message[blank] = Status.INTERRUPTED, "Not reached."
+        for index, ending in self.endings.items():
+            (status[index], message[index]), converged[index] = (
+                ending,
+                ending[0] == Status.CONVERGED,
+            )
+        trees = {name: shown.tree(self.numbers[name]) for name in ("params", "stderr")}
         return Fits(
-            params=shown.tree(self.x),
-            stderr=shown.tree(np.sqrt(np.diagonal(self.covariance, axis1=1, axis2=2))),
+            **self.numbers | trees,
             names=tuple(map(shown.name, range(shown.size))),
-            covariance=self.covariance,
-            converged=self.status == Status.CONVERGED,
-            status=self.status,
-            message=self.message,
-            **self.facts,
-            steps=self.steps,
+            converged=converged,
+            status=status,
+            message=message,
             device=devices.describe(self.batcher.home),
-            error_dof=math.inf if absolute else np.maximum(self.facts["dof"], 1),
-            source=source_of(self.datasets, self.x),
+            error_dof=math.inf if absolute else np.maximum(self.numbers["dof"], 1),
+            source=source_of(self.datasets, self.numbers["params"]),
         )

@@ -1,7 +1,9 @@
 """What `Fits` computes on demand from its data: whole fits, predictions and residuals."""
 
+import functools
 import math
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +14,13 @@ from jaxgd.errors import InputError
 from jaxgd.fitting.datasets import Datasets, output_shape
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.cache import run_compiled
+from jaxgd.problem.devices import cores
 from jaxgd.problem.layout import Layout
 from jaxgd.problem.program import Traced
 from jaxgd.results import Fit
 
 PREDICTED_NUMBERS = 2**22  # in one compiled call, which bounds its memory
-CHECKED_NUMBERS = 2**15  # under one checksum, which then costs far less than a fit
+CHECKED_NUMBERS = 2**17  # under one checksum, which then costs less than a fit
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Source:
 
     def residuals(self) -> np.ndarray:
         self._refuse_changed(self.rows)
-        return self.datasets.ys[self.rows] - self.predict(None)
+        return np.asarray(self.datasets.ys[self.rows]) - self.predict(None)
 
     def predict(self, x: Any) -> np.ndarray:
         datasets, model = self.datasets, self.datasets.model
@@ -61,7 +64,7 @@ class Source:
         return values
 
     def _refuse_changed(self, rows: np.ndarray) -> None:
-        blocks = np.unique(rows // _block_rows(self.datasets))
+        blocks = np.unique(rows // _block_rows(self.datasets)) if self.checksums else ()
         if any(_checksum(self.datasets, block) != self.checksums[block] for block in blocks):
             raise InputError(
                 "The arrays given to fit_many have since been changed in place, and it keeps no "
@@ -70,21 +73,21 @@ class Source:
 
 
 def source_of(datasets: Datasets, vectors: np.ndarray) -> Source:
-    blocks = range(math.ceil(len(vectors) / _block_rows(datasets)))
-    checksums = [_checksum(datasets, block) for block in blocks]
+    blocks = range(math.ceil(len(vectors) / _block_rows(datasets)) if datasets.writable else 0)
+    with ThreadPoolExecutor(cores()) as pool:
+        checksums = list(pool.map(functools.partial(_checksum, datasets), blocks))
     return Source(datasets, vectors.copy(), np.arange(len(vectors)), checksums)
 
 
 def _block_rows(datasets: Datasets) -> int:
-    return max(CHECKED_NUMBERS // datasets.ys[0].size, 1)
+    return max(CHECKED_NUMBERS // math.prod(datasets.ys.shape[1:]), 1)
 
 
 def _checksum(datasets: Datasets, block: int) -> int:
     rows, checksum = _block_rows(datasets), 0
-    own_x = filter(datasets.is_own, jax.tree.leaves(datasets.x))
-    own_sigma = datasets.sigma if datasets.own_sigma else None
-    for array in jax.tree.leaves([datasets.ys, *own_x, own_sigma]):
-        checksum = zlib.crc32(array[block * rows : (block + 1) * rows].tobytes(), checksum)
+    for array in datasets.writable:
+        part = np.ascontiguousarray(array[block * rows : (block + 1) * rows])
+        checksum = zlib.crc32(part.data, checksum)
     return checksum
 
 

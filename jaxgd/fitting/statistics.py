@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.problem.arrays import Array
+from jaxgd.problem.arrays import Array, namespace
 
 
 def sum_of_squares(values: Array) -> Array:
@@ -30,15 +30,16 @@ def goodness(
     chi_square: Array, total: Array, points: Array, rank: Array, log_sigmas: Array, absolute: bool
 ) -> dict[str, Any]:
     """`log_sigmas` is the sum of the logarithms of sigma. AIC is -2 log L + 2 rank."""
-    chi_square, dof = np.asarray(chi_square, float), points - rank
+    xp = namespace(chi_square)
+    chi_square, dof = xp.asarray(chi_square, float), points - rank
     with np.errstate(all="ignore"):
-        misfit = chi_square if absolute else points * (np.log(chi_square / points) + 1)
+        misfit = chi_square if absolute else points * (xp.log(chi_square / points) + 1)
         deviance = misfit + points * np.log(2 * np.pi) + 2 * log_sigmas
         return {
             "chi_square": chi_square,
-            "reduced_chi_square": np.where(dof > 0, chi_square / dof, np.inf),
-            "dof": np.asarray(dof),
-            "r_squared": np.where(total > 0, 1 - chi_square / total, np.nan),
+            "reduced_chi_square": xp.where(dof > 0, chi_square / dof, np.inf),
+            "dof": xp.asarray(dof),
+            "r_squared": xp.where(total > 0, 1 - chi_square / total, np.nan),
             "aic": deviance + 2 * rank,
-            "bic": deviance + np.log(points) * rank,
+            "bic": deviance + xp.log(points) * rank,
         }

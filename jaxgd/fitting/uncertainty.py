@@ -109,8 +109,8 @@ def rank_of(finding: Finding) -> int:
     return 0 if finding.local.root is None else finding.local.root.shape[1]
 
 
-def on_bound(bounds: Bounds | None, x: np.ndarray) -> np.ndarray:
-    """Which entries of `x`, or of a stack of them, lie on a bound without being fixed."""
+def on_bound(bounds: Bounds | None, x: Array) -> Array:
+    """Which entries of `x` lie on a bound without being fixed."""
     if bounds is None:
         return np.zeros(x.shape, bool)
     return bounds.touched(x) & (bounds.low < bounds.high)

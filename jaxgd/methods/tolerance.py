@@ -4,13 +4,9 @@
 units of the cost and of each parameter.
 """
 
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.problem.arrays import Array
+from jaxgd.problem.arrays import Array, namespace
 
 SLACK = 16  # rounding errors of a real cost, in units of one ideal rounding
 
@@ -20,13 +16,9 @@ def digits(eps: float) -> float:
     return 1e-6 if eps < 1e-10 else 1e-4
 
 
-def _xp(*arrays: Array) -> Any:
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
 def extent(x: Array, stiffness: Array) -> Array:
     """The length of `x`, in units in which moving by 1 changes the cost by about 1."""
-    xp = _xp(x, stiffness)
+    xp = namespace(x, stiffness)
     return xp.sqrt(xp.sum(stiffness * x * x))
 
 
@@ -43,14 +35,14 @@ def unnoticed(x: Array, cost: Array, stiffness: Array, eps: float) -> Array:
 
 
 def _per_unit(stiffness: Array) -> Array:
-    xp = _xp(stiffness)
+    xp = namespace(stiffness)
     return xp.where(stiffness > 0, 1 / xp.sqrt(xp.where(stiffness > 0, stiffness, 1)), 0)
 
 
 def travelled(x: Array, start: Array, stiffness: Array) -> Array:
     """How far each entry has come. One that started at zero takes the others' measure."""
     overall = extent(x - start, stiffness) * _per_unit(stiffness)
-    return _xp(x, stiffness).where(start == 0, overall, abs(x - start))
+    return namespace(x, stiffness).where(start == 0, overall, abs(x - start))
 
 
 def shortfall(
@@ -62,7 +54,7 @@ def shortfall(
     entry within the share `zero` of it has arrived. By default that share is below any real
     constant in SI units, since a parameter that starts at 1 may truly end at 1e-34.
     """
-    xp = _xp(x, step, stiffness)
+    xp = namespace(x, step, stiffness)
     size, unit = abs(x), _per_unit(stiffness)
     # The floor fades as a parameter leaves zero, or a large constant in the cost would excuse all.
     floor = unnoticed(x, cost, stiffness, eps)
@@ -82,7 +74,7 @@ def weakness(
 
     Such an entry may be sliding out along a plateau.
     """
-    xp, floor = _xp(x, step, stiffness), unnoticed(x, cost, stiffness, eps)
+    xp, floor = namespace(x, step, stiffness), unnoticed(x, cost, stiffness, eps)
     excused = (abs(step) > digits(eps) * abs(x)) | (floor > 1e3 * abs(x))
     reach = xp.maximum(abs(x), floor)
     return excused & (abs(x + step) > abs(x) / 2), xp.where(reach > 0, reach, 1)
@@ -90,4 +82,4 @@ def weakness(
 
 def overshoot(gain: Array, noise: Array) -> Array:
     """How many times a step that gains so much must be taken for a rise to stand out clearly."""
-    return _xp(gain, noise).maximum(16, (200 * noise / gain) ** 0.5)
+    return namespace(gain, noise).maximum(16, (200 * noise / gain) ** 0.5)

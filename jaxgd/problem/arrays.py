@@ -19,6 +19,11 @@ def default_float() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(float)
 
 
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any of `arrays` is JAX's, else NumPy, which needs no compile."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
 def is_table(value: Any) -> bool:
     """Whether `value` is a pandas or polars data frame."""
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
@@ -113,7 +118,7 @@ def first_not_finite(array: Array) -> tuple[int, ...] | None:
     """The index of the first NaN or infinity, if there is one."""
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return None
-    xp = jnp if isinstance(array, jax.Array) else np
+    xp = namespace(array)
     finite = xp.isfinite(array)
     if finite.all():
         return None

@@ -38,7 +38,7 @@ def _degrees(program: Program, given: dict[int, float]) -> list[float]:
     for op in program.ops:
         inputs = [known.get(slot, 0) for slot in op.inputs]
         if any(inputs):
-            results = _of_scan(op, inputs) if op.name == "scan" else None
+            results = _of_scan(op, inputs, program) if op.name == "scan" else None
             results = results or [_of_op(op, inputs, program)] * len(op.outputs)
             known.update(zip(op.outputs, results))
     return [known.get(slot, 0) for slot in program.outputs]
@@ -64,12 +64,16 @@ def _of_op(op: Op, inputs: Sequence[float], program: Program) -> float:
     return inputs[0] * power if power in (1, 2) else math.inf
 
 
-def _of_scan(op: Op, inputs: Sequence[float]) -> list[float] | None:
+def _of_scan(op: Op, inputs: Sequence[float], program: Program) -> list[float] | None:
     """A loop, such as Horner's rule, is proved if the degrees that it carries stop growing."""
-    if "num_carry" not in op.params:
-        return None
     (body,) = nested(op)
-    first, count = op.params["num_consts"], op.params["num_carry"]
+
+    def unsliced(outer: Sequence[int], inner: Sequence[int]) -> int:
+        return sum(program.avals[o].ndim == body.avals[i].ndim for o, i in zip(outer, inner))
+
+    # Its inputs are constants, the carry, and then arrays of which each turn takes a slice.
+    count = unsliced(op.outputs, body.outputs)
+    first = unsliced(op.inputs, body.inputs) - count
     inputs = list(inputs)
     for _ in range(2 * count + 2):
         outputs = _degrees(body, dict(zip(body.inputs, inputs)))

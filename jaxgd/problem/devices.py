@@ -101,6 +101,12 @@ def place(tree: Any, home: Home) -> Any:
     return jax.tree.map(move, tree)
 
 
+def numpy_unless_on(home: Home, array: Array) -> Array:
+    """`array` as NumPy's, unless it is already on the one device that is `home`."""
+    is_there = _is_concrete(array) and [*array.devices()] == devices_of(home) and not is_mesh(home)
+    return array if is_there else np.asarray(array)
+
+
 def with_automatic_axes(array: Array) -> Array:
     """The same shards on a mesh whose axes XLA manages, so that any cost can be traced on it."""
     sharding = array.sharding if _is_concrete(array) else None
