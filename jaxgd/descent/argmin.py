@@ -18,7 +18,7 @@ from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.contract import Method, State
 from jaxgd.problem.arrays import Array, whole_number
 from jaxgd.problem.cache import NESTED, run_compiled
-from jaxgd.problem.fusion import as_one_kernel_unless_vmapped
+from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem, require_gradient
 from jaxgd.results.trees import PyTree
@@ -64,7 +64,9 @@ def _parameters(
     @jax.custom_jvp
     def solve(objective: Objective, methods: list[Method], start: Array) -> tuple[Array, Array]:
         function = functools.partial(_solve, limits=limits)
-        return as_one_kernel_unless_vmapped(function, objective, methods, start)
+        if objective.is_tuned:
+            return as_one_kernel(function, objective, methods, start)
+        return function(objective, methods, start)
 
     @solve.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -84,6 +86,7 @@ def _solve(
     objective: Objective, methods: list[Method], start: Array, limits: tuple[int, ...]
 ) -> tuple[Array, Array]:
     """The minimiser or NaN, and 1 if it is a smooth minimum or else NaN."""
+    objective = objective.for_loop()
     found = _attempt(objective, methods[0], limits[0], start, start)
     for method, limit in zip(methods[1:], limits[1:]):
 

@@ -93,7 +93,7 @@ def _sizes(course: Course, runs: int) -> tuple[int, int]:
     """The compiled length of a chunk, and how many of its steps to take at first."""
     size, work = course.judged.layout.size, course.evaluated.work
     batch = course.stepped.size if isinstance(course.stepped, Minibatches) else 0
-    length = max(CHUNK_WORK // work, 256)
+    length = max(4 * CHUNK_WORK // work, 256)
     if course.method.adaptive:
         length, work = ADAPTIVE, work * (10 + min(size, FEW))
     length = min(length, LONGEST, CHUNK_NUMBERS // (max(size, batch) * runs))

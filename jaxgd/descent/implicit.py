@@ -25,7 +25,7 @@ def implicit_tangent(objective: Objective, change: Objective, x: Array) -> Array
         return replace(objective, function=data).plain_value_and_grad(x)[1]
 
     gradient, pull = jax.jvp(gradient_of, (objective.function,), (change.function,))
-    held, whole, eps = objective.held(x, gradient), replace(objective, rows=0), objective.eps
+    held, whole, eps = objective.held(x, gradient), objective.as_written(), objective.eps
     if objective.traits.kinked:  # so that NaN reaches inputs that move only the kink
         moved = [t.sum() for t in jax.tree.leaves(change.function) if t.dtype != jax.dtypes.float0]
         pull += (0 * sum(moved, jnp.zeros(()))).astype(pull.dtype)

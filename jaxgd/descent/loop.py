@@ -41,6 +41,7 @@ def chunk(
     over: Home,
 ) -> Chunk:
     """Up to `count` steps. `batches`, if any, holds the rows of the data for each step."""
+    objective = objective.for_loop()
 
     def step(state: State, rows: Array) -> tuple[State, Array]:
         return method.step(objective if rows is None else objective.on(rows), state)
@@ -54,7 +55,7 @@ def chunks(
     """The same for many runs at once. All but `objective` have a leading axis of runs."""
 
     def part(objective: Any, runs: tuple[Method, State, Array]) -> Chunk:
-        methods, states, counts = runs
+        objective, (methods, states, counts) = objective.for_loop(), runs
 
         def step(states: State, _: None) -> tuple[State, Array]:
             return jax.vmap(lambda method, state: method.step(objective, state))(methods, states)

@@ -11,6 +11,7 @@ from jaxgd.fitting.uncertainty import on_bound
 from jaxgd.methods.linear import diagonal
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.devices import Home, split_batch
+from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.least_squares import LeastSquares
 
 
@@ -67,7 +68,8 @@ def _fit_one(objective: LeastSquares, job: Job, rules: Rules) -> Outcome:
         clean &= jnp.all((box.clip(job.start) == job.start) | (box.low == box.high))
 
     objective = objective.with_data(data)
-    found = attempt(objective, objective.clip(job.start), job.limit * clean)
+    arguments = objective, objective.clip(job.start), job.limit * clean
+    found = as_one_kernel(attempt, *arguments) if objective.is_tuned else attempt(*arguments)
     # Squares of float32 values leave its range in units that are not at all extreme.
     is_wide = found.cost.dtype == jnp.result_type(float)
     chi_square = 2 * found.cost if is_wide else sum_of_squares(objective.residuals(found.x))

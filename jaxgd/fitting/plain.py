@@ -45,7 +45,7 @@ class Attempt(NamedTuple):
 def attempt(
     objective: LeastSquares, start: Array, limit: Array, damping: float = FIRST_DAMPING
 ) -> Attempt:
-    method, eps = LevenbergMarquardt(damping), objective.eps
+    objective, method, eps = objective.for_loop(), LevenbergMarquardt(damping), objective.eps
     state, steps = loop.until_done(objective, method, loop.init(objective, method, start), limit)
     x, (_, cost, gradient, gram, *_) = state.x, state.memory
     held, stiffness = objective.held(x, gradient), diagonal(gram)

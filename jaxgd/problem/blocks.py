@@ -7,7 +7,6 @@ normal equations.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jax import lax
 
 from jaxgd.problem.cache import MAX_COMPILED
 from jaxgd.problem.devices import cores
+from jaxgd.problem.kernels import run_ops
 from jaxgd.problem.program import Op, Program, trace
 from jaxgd.problem.rows import SHAPE_PARAMETERS, Pass, plan_passes, row_axis
 
@@ -24,11 +24,10 @@ SMALL_BLOCK = 1024  # rows whose intermediates stay in one core's first cache
 ROWS_PER_CORE = (
     16_384  # in a block large enough for XLA to share among cores, in their second caches
 )
-MATRIX_BLOCK = 2**19  # numbers; matrix products need this many to run at full speed
+MATRIX_BLOCK = 2**20  # numbers; matrix products need this many to run at full speed
 FEW_CORES = 2  # up to here, one core on small blocks beats all on large ones
 # These take so long that sharing them among cores matters more than the cache does.
-SLOW = {"log", "log1p", "pow", "sin", "cos", "tan", "atan", "atan2", "erf", "erfc", "lgamma"}
-ONCE = SLOW | {"exp", "tanh"}  # XLA would compute these anew for each sum that needs them
+SLOW = {"sin", "cos", "tan", "erf", "erfc", "lgamma"}
 NARROW = 8  # numbers a row
 COMBINE: dict[str, Any] = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum}
 
@@ -44,34 +43,21 @@ def proved_rows(program: Program, leaves: int) -> int:
     return rows if plan_passes(summed, rows) else 0
 
 
-def in_blocks(function: Callable[..., Any], rows: int, *arguments: Any, every: int = 1) -> Any:
-    """`function(*arguments)`, in blocks if that is proved to give the same result.
-
-    With `every`, its reductions take only every so many rows.
-    """
-    if not rows:
-        return function(*arguments)
-    program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
-    values = program.slots([*jax.tree.leaves(arguments), *closed_over])
+def run_in_blocks(program: Program, values: dict[int, Any], rows: int, every: int) -> None:
+    """Add the program's outputs to `values`: by blocks, if that is proved to give the same."""
     for one in plan_passes(program, rows) or [Pass(list(program.ops), [], [])]:
-        _run(one.before, values)
+        run_ops(one.before, values)
         if one.reductions:
             totals = _sweep(one, program, values, rows, every)
             values.update((op.outputs[0], total) for op, total in zip(one.reductions, totals))
-    return jax.tree.unflatten(jax.tree.structure(shapes), [values[s] for s in program.outputs])
 
 
-def _run(ops: list[Op], values: dict[int, Any], rows: int = 0, block: int = 0) -> None:
-    for op in ops:
-        resized = {
-            name: tuple(block if n == rows else n for n in op.params[name])
-            for name in SHAPE_PARAMETERS
-            if rows and name in op.params
-        }
-        results = op(*(values[slot] for slot in op.inputs), **resized)
-        if rows and op.name in ONCE:
-            results = lax.optimization_barrier(results)
-        values.update(zip(op.outputs, results))
+def _run(ops: list[Op], values: dict[int, Any], rows: int, block: int, later: Any = ()) -> None:
+    def resized(op: Op) -> dict[str, Any]:
+        shapes = {name: op.params[name] for name in SHAPE_PARAMETERS if name in op.params}
+        return {name: tuple(block if n == rows else n for n in s) for name, s in shapes.items()}
+
+    run_ops(ops, values, resized, later)
 
 
 def _block_size(one: Pass, rows: int, width: int) -> int:
@@ -108,7 +94,7 @@ def _sweep(one: Pass, program: Program, values: dict[int, Any], rows: int, every
         local = {slot: values[slot] for slot in read & values.keys()}
         for slot in local.keys() & axes.keys():
             local[slot] = lax.dynamic_slice_in_dim(local[slot], start, block, axes[slot])
-        _run(one.row_wise, local, rows, block)
+        _run(one.row_wise, local, rows, block, one.reductions)
 
         def term(op: Op) -> Any:
             *others, last = (local[slot] for slot in op.inputs)

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxgd.problem.program import Program, nested, trace
+from jaxgd.problem.program import Program, flattened, nested
 from jaxgd.problem.rows import ELEMENTWISE, REARRANGING, REDUCING
 
 # XLA hands matrix products, and sums of 4,096 numbers, to libraries that such a kernel cannot call.
 MAX_NUMBERS = 2048
-LOOPS = {"scan", "while", "cond", "custom_jvp_call", "dynamic_slice", "dynamic_update_slice"}
+LOOPS = {"scan", "while", "cond", "custom_jvp_call", "dynamic_update_slice"}
 OTHERS = {
     "reshape",
     "concatenate",
@@ -28,34 +28,33 @@ OTHERS = {
     "reduce_or",
     "reduce_and",
     "argmax",
+    "dynamic_slice",
+    "optimization_barrier",
+    "bitcast_convert_type",
+    "shift_left",
+    "shift_right_arithmetic",
 }
 COMPUTING = ELEMENTWISE | REARRANGING | REDUCING | OTHERS
 
 
 def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, under a trace that will be compiled for the CPU as it stands."""
-    program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
-    inputs = [*jax.tree.leaves(arguments), *closed_over]
-    if not _fits(program):
-        return jax.tree.unflatten(jax.tree.structure(shapes), program(*inputs))
-    with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-        return jax.tree.unflatten(jax.tree.structure(shapes), jax.jit(program.__call__)(*inputs))
+    """`function(*arguments)`, under a trace that will be compiled for the CPU.
 
+    Under `vmap` the kernel takes the members in turn, so that none waits for the slowest.
+    """
+    jaxpr, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
 
-def as_one_kernel_unless_vmapped(function: Callable[..., Any], *arguments: Any) -> Any:
-    """For use inside the user's own trace, which may yet be batched or sent to a GPU."""
+    def plain(constants: list[Any], *inputs: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *inputs)
 
-    @jax.custom_batching.custom_vmap
-    def alone(*arguments: Any) -> Any:
-        return as_one_kernel(function, *arguments)
+    @jax.custom_batching.sequential_vmap
+    def kernel(*inputs: Any) -> list[Any]:
+        with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
+            return jax.jit(plain)(*inputs)
 
-    @alone.def_vmap
-    def _(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        results = jax.vmap(function, axes, axis_size=size)(*arguments)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return alone(*arguments) if jax.default_backend() == "cpu" else function(*arguments)
+    run = kernel if _fits(flattened(jaxpr)) else plain
+    results = run(jaxpr.consts, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _fits(program: Program) -> bool:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import in_blocks
 from jaxgd.problem.guards import guarded
 from jaxgd.problem.objective import Objective
 
@@ -67,7 +67,7 @@ class LeastSquares(Objective):
 
     def columns(self, x: Array, basis: Array = None) -> tuple[Array, list[Array] | Array]:
         """The residuals, and their derivative along each row of `basis` or each parameter."""
-        directions = jnp.eye(x.size, dtype=x.dtype) if basis is None else basis
+        directions = np.eye(x.size, dtype=x.dtype) if basis is None else basis
         if self.traits.reverse_only:
             residuals, pull_back = jax.vjp(self.residuals, x)
             transposed = jax.linear_transpose(lambda r: pull_back(r)[0], residuals)
@@ -106,7 +106,7 @@ class LeastSquares(Objective):
                 gram, gradient = (columns * weight) @ columns.T, columns @ (residuals * weight)
             return self._total(residuals), gradient.astype(x.dtype), gram.astype(x.dtype)
 
-        return in_blocks(sums, self.rows, x, basis, every=self.every)
+        return self.evaluate(sums, x, basis, every=self.every)
 
 
 def residuals(objective: LeastSquares, x: Array) -> Array:

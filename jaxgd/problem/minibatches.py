@@ -27,6 +27,9 @@ class Minibatches:
     rows: int = jax.tree.static()
     size: int = jax.tree.static()
 
+    def for_loop(self) -> "Minibatches":
+        return self
+
     def on(self, indices: Array) -> Objective:
         return self.objective.with_data(
             {i: jnp.asarray(a)[indices] for i, a in self.arrays.items()}

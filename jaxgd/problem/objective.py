@@ -10,13 +10,15 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import SMALL_BLOCK, in_blocks
+from jaxgd.problem.blocks import SMALL_BLOCK
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.cache import FAST, QUICK, run_compiled
+from jaxgd.problem.columns import LONGEST_AXIS, split_narrow
 from jaxgd.problem.devices import Home
 from jaxgd.problem.layout import Layout
 from jaxgd.problem.program import Traced
 from jaxgd.problem.traits import Traits
+from jaxgd.problem.tuning import tuned
 
 BATCH_NUMBERS = 2**23  # the most that vmapping over directions may make of one array: 64 MB
 LIGHT_WORK = 50_000  # numbers computed in a call so brief that optimising its code cannot pay
@@ -32,8 +34,10 @@ class Objective:
     layout: Layout = jax.tree.static()
     traits: Traits = jax.tree.static()
     home: Home = jax.tree.static()
+    is_tuned: bool = jax.tree.static(default=False)  # for one CPU device
     rows: int = jax.tree.static(default=0)  # how many are taken in blocks, if any
     formula: Traced | None = None  # the user's own gradient
+    split: dict[int, list[Array]] | None = None  # the columns of matrices, by position in the data
 
     def plain_value(self, x: Array) -> Array:
         return self.function(*self.layout.leaves(x))[0]
@@ -45,16 +49,33 @@ class Objective:
             return self.plain_value(x), jax.jacfwd(self.plain_value)(x)
         return jax.value_and_grad(self.plain_value)(x)
 
+    def evaluate(self, function: Callable[..., Any], *arguments: Any, every: int = 1) -> Any:
+        """`function(*arguments)`, which reads the data, in the quickest way proved equal."""
+        if not self.is_tuned:
+            return function(*arguments)
+        split = {id(self.function.data[i]): parts for i, parts in (self.split or {}).items()}
+        return tuned(function, arguments, self.rows, every, split)
+
+    def for_loop(self) -> Self:
+        """With what each evaluation would rearrange done once. For use under a trace."""
+        if not self.is_tuned or self.rows:
+            return self
+        return replace(self, split=split_narrow(self.function.data))
+
+    def as_written(self) -> Self:
+        """Without those ways, so that its derivatives can be differentiated."""
+        return replace(self, is_tuned=False, rows=0)
+
     def value(self, x: Array) -> Array:
-        return in_blocks(self.plain_value, self.rows, x)
+        return self.evaluate(self.plain_value, x)
 
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
-        return in_blocks(self.plain_value_and_grad, self.rows, x)
+        return self.evaluate(self.plain_value_and_grad, x)
 
     def hessian_times(self, x: Array) -> Callable[[Array], Array]:
         """The product of the Hessian at `x` with a vector."""
         if self.rows:
-            return lambda v: in_blocks(lambda x, v: self._linearised(x)[2](v), self.rows, x, v)
+            return lambda v: self.evaluate(lambda x, v: self._linearised(x)[2](v), x, v)
         return self._linearised(x)[2]
 
     def derivatives(self, x: Array) -> tuple[Array, Array, Array]:
@@ -62,9 +83,13 @@ class Objective:
 
         def all_three(x: Array) -> tuple[Array, Array, Array]:
             cost, gradient, times = self._linearised(x)
-            return cost, gradient, self.along(times, jnp.eye(x.size, dtype=x.dtype))
+            if x.size > LONGEST_AXIS or not self.curvature_is_exact:
+                return cost, gradient, self.along(times, jnp.eye(x.size, dtype=x.dtype))
+            # With constants for directions, and by symmetry, much need not be computed.
+            hessian = self.along(times, np.eye(x.size, dtype=x.dtype))
+            return cost, gradient, jnp.where(np.tri(x.size, dtype=bool), hessian, hessian.T)
 
-        return in_blocks(all_three, self.rows, x)
+        return self.evaluate(all_three, x)
 
     def along(self, function: Callable[[Array], Array], directions: Array) -> Array:
         """`function` of each direction, as many at once as memory allows."""
@@ -129,7 +154,7 @@ class Objective:
 
     def with_data(self, changes: dict[int, Array]) -> Self:
         """The same cost on other arrays, given by their positions in the data."""
-        return replace(self, function=self.function.with_data(changes))
+        return replace(self, function=self.function.with_data(changes), split=None)
 
     def fetch(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
         """`function(self, *arguments)`, compiled, with its results as NumPy arrays."""

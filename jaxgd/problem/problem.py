@@ -16,6 +16,7 @@ from jaxgd.problem.data import argument_names, as_tuple
 from jaxgd.problem.indices import refuse_out_of_range
 from jaxgd.problem.layout import Layout, read_start
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.simplify import simplified
 from jaxgd.problem.tracing import Trace, require_callable, scalar_cost, trace_user
 from jaxgd.problem.traits import traits_of
 
@@ -73,7 +74,8 @@ def problem_from(
     kind: type[Objective] = Objective,
     traceable: bool = False,
 ) -> Problem:
-    function, leaves = trace.function, len(layout.shapes)
+    function = replace(trace.function, program=simplified(trace.function.program))
+    leaves = len(layout.shapes)
     traits = traits_of(function.program, leaves)
     if not any(traits.used):
         raise CostError(
@@ -84,9 +86,10 @@ def problem_from(
         refuse_tracers("This function", [x, function.data])
     box = read_bounds(bounds, layout)
     home = devices.home_of(function.data, device)
-    rows = proved_rows(function.program, leaves) if devices.is_one_cpu(home) else 0
-    objective = kind(devices.place(function, home), box, layout, traits, home, rows)
-    refuse_out_of_range(objective.function, home)
+    is_tuned = devices.is_one_cpu(home)
+    rows = proved_rows(function.program, leaves) if is_tuned else 0
+    objective = kind(devices.place(function, home), box, layout, traits, home, is_tuned, rows)
+    refuse_out_of_range(replace(trace.function, data=objective.function.data), home)
     return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)
 
 

@@ -132,6 +132,11 @@ def trace(
     return *_flatten(jaxpr, CALLS if keep_rules else CALLS | CUSTOM_RULES), shapes
 
 
+def flattened(jaxpr: Any) -> Program:
+    """The operations of a jaxpr, to be looked at but not run."""
+    return _flatten(jaxpr, CALLS)[0]
+
+
 def _flatten(jaxpr: Any, calls: dict[str, str]) -> tuple[Program, list[Any]]:
     avals: list[Any] = []
     literals: dict[int, np.ndarray] = {}
@@ -206,7 +211,7 @@ def nested(op: Op) -> Iterator[Program]:
     for value in op.params.values():
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-                yield _flatten(item, CALLS)[0]
+                yield flattened(item)
 
 
 def _work(op: Op, avals: Sequence[Any]) -> int:

@@ -45,6 +45,9 @@ class Quadratic:
 
     plain_value = value
 
+    def for_loop(self) -> "Quadratic":
+        return self
+
     def clip(self, x: Array) -> Array:
         return x if self.bounds is None else self.bounds.clip(x)
 

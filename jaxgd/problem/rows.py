@@ -49,7 +49,7 @@ def plan_passes(program: Program, rows: int) -> list[Pass] | None:
     in_blocks: set[int] = set()
     sorted_ops: list[tuple[Op, str, int]] = []
     for op in program.ops:
-        kind = _kind(op, program, rows)
+        kind = kind_of(op, program, rows)
         if kind == WHOLE and not in_blocks.isdisjoint(op.inputs):
             return None
         if kind == ROW_WISE:
@@ -73,7 +73,8 @@ def plan_passes(program: Program, rows: int) -> list[Pass] | None:
     return passes
 
 
-def _kind(op: Op, program: Program, rows: int) -> str:
+def kind_of(op: Op, program: Program, rows: int) -> str:
+    """ROW_WISE or OVER_ROWS where that is proved, and else WHOLE."""
     inputs = [row_axis(program.avals[slot], rows) for slot in op.inputs]
     outputs = [row_axis(program.avals[slot], rows) for slot in op.outputs]
     if all(axis is None for axis in outputs):

@@ -1,0 +1,132 @@
+"""Runs operations in the spellings from which XLA makes its quickest CPU code.
+
+Each gives the plain operation's result to rounding.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxgd.problem.arrays import Array
+from jaxgd.problem.program import Apply, Op, Program
+from jaxgd.problem.rows import ELEMENTWISE
+
+VECTOR = 16  # numbers; fewer are not worth any of this
+SHORT_SUM = 32  # up to here XLA vectorises a sum by itself
+LONGEST_FOLDED = 4096  # XLA has a good library for longer sums
+# Before jax 0.12, a logarithm is not vectorised, and fusion ignores a barrier.
+IS_OLD_XLA = jax.__version_info__ < (0, 12)
+
+# In multiplications. A value that costs more than KEEP, and has several readers, is stored.
+COSTS = {"div": 8, "sqrt": 12, "rsqrt": 12, "convert_element_type": 0, "slice": 4}
+CHEAP = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "integer_pow", "square"}
+CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "squeeze"}
+KEEP = 12
+
+
+def run_ops(
+    ops: Sequence[Op], values: dict[int, Array], resized: Any = None, later: Sequence[Op] = ()
+) -> None:
+    """Add the results of `ops` to `values`. `resized(op)` gives any changes to its parameters.
+
+    XLA would compute a value anew for each sum that needs it, so costly ones get a barrier.
+    """
+    readers = collections.Counter(slot for op in (*ops, *later) for slot in set(op.inputs))
+    owed: dict[int, int] = {}
+    for op in ops:
+        results = _quickest(op, [values[s] for s in op.inputs], resized(op) if resized else {})
+        if op.name in ELEMENTWISE | {"slice", "squeeze"} and results[0].size >= VECTOR:
+            (out,), own = op.outputs, 1 if op.name in CHEAP else COSTS.get(op.name, 2 * KEEP)
+            owed[out] = own + sum(owed.get(slot, 0) for slot in set(op.inputs))
+            if owed[out] > KEEP and readers[out] > 1 and results[0].dtype != bool:
+                results, owed[out] = [_stored(op, results[0])], 0
+        values.update(zip(op.outputs, results))
+
+
+def _quickest(op: Op, inputs: list[Array], changes: dict[str, Any]) -> list[Array]:
+    first: Array = inputs[0] if inputs else None
+    size = max(map(np.size, inputs), default=0)
+    if size >= VECTOR and getattr(first, "dtype", None) in (np.float32, np.float64):
+        is_double = first.dtype == np.float64
+        match op.name:
+            case "reduce_sum" if first.ndim == 1 and op.params["axes"] and size <= LONGEST_FOLDED:
+                return [_folded_sum(first)]
+            case "log" if is_double and IS_OLD_XLA:
+                return [_log(first)]
+            case "log1p" if is_double and IS_OLD_XLA:
+                return [_log(1 + first, first)]
+    return op(*inputs, **changes)
+
+
+def _stored(op: Op, value: Array) -> Array:
+    """`value`, which XLA will not fuse into its readers. It never does so with these two."""
+    if not IS_OLD_XLA or op.name in ("exp", "div"):
+        return lax.optimization_barrier(value)
+    with set_xla_metadata(inlineable="false"):
+        return _copy(value)
+
+
+@jax.jit
+def _copy(value: Array) -> Array:
+    return lax.optimization_barrier(value)
+
+
+def _folded_sum(vector: Array) -> Array:
+    """XLA sums a long vector one number at a time, but adds slices as vectors."""
+    if len(vector) <= SHORT_SUM:
+        return vector.sum()
+    parts = min(len(vector) // SHORT_SUM, 8)
+    width = len(vector) // parts // SHORT_SUM * SHORT_SUM
+    *equal, rest = lax.split(vector, [width] * parts + [len(vector) - parts * width])
+    total = _folded_sum(functools.reduce(lax.add, equal))
+    return total + _folded_sum(rest) if rest.size else total
+
+
+def _log(x: Array, less_one: Array = None) -> Array:
+    """With x = 2**k * (1 + f), k log 2 + 2 atanh(f / (2 + f)). `less_one` is x - 1, unrounded."""
+    bits = lax.bitcast_convert_type(x, np.int64)
+    k = (bits - np.float64(0.5**0.5).view(np.int64)) >> 52
+    f = lax.bitcast_convert_type(bits - (k << 52), np.float64) - 1
+    f = f if less_one is None else lax.select(k == 0, less_one, f)
+    s = f / (2 + f)
+    z, series = s * s, jnp.zeros(())
+    for n in range(21, 1, -2):  # z is below 0.03, so the next term is lost in rounding
+        series = z * (series + 2 / n)
+    value = k.astype(np.int32).astype(np.float64) * math.log(2) + (f - s * (f - series))
+    special = jnp.where(x == 0, -np.inf, jnp.where(x > 0, np.inf, np.nan))
+    return jnp.where((x > 0) & (x < np.inf), value, special)
+
+
+def with_quick_powers(program: Program, varying: set[int]) -> Apply | None:
+    """Takes powers as exp(exponent * log(base)) where the exponent is `varying`, if there are any.
+
+    That is ten times quicker, and errs no more than rounding such an exponent does.
+    """
+
+    def is_quick(op: Op) -> bool:
+        out = program.avals[op.outputs[0]] if op.name == "pow" else None
+        if out is None or op.inputs[1] not in varying or out.size < VECTOR:
+            return False
+        return all(program.avals[slot].dtype == np.float64 for slot in op.inputs)
+
+    def apply(op: Op, inputs: list[Array]) -> list[Array]:
+        return [_power(*inputs)] if is_quick(op) else op(*inputs)
+
+    is_rounded = any(op.name in ("floor", "ceil", "round") for op in program.ops)
+    return apply if any(map(is_quick, program.ops)) and not is_rounded else None
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    size = jnp.abs(base)
+    value = jnp.where((exponent == 0) | (size == 1), 1, jnp.exp(exponent * jnp.log(size)))
+    is_whole = jnp.floor(exponent) == exponent
+    sign = jnp.where(is_whole, jnp.where(jnp.floor(exponent / 2) * 2 == exponent, 1, -1), np.nan)
+    return jnp.where(base < 0, sign * value, value)
