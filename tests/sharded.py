@@ -14,6 +14,7 @@ from scipy.optimize import curve_fit
 import jaxgd
 from jaxgd.problem.objective import derivatives
 from jaxgd.problem.problem import build_problem
+from tests.problem.test_blocks import PROVED
 
 T = np.linspace(0, 4, 400)
 Y = 3 * np.exp(-1.3 * T) + np.random.default_rng(0).normal(0, 0.1, 400)
@@ -54,8 +55,24 @@ def rows():
     code = jax.jit(derivatives).lower(objective, np.ones(2)).compile().as_text()
     assert "all-reduce" in code
     assert "all-gather" not in code
+    in_blocks()
     with pytest.raises(ValueError, match="399 rows for 4 devices"):
         jaxgd.shard_rows(T[1:])
+
+
+def in_blocks(rows=4 * 2503):
+    random, p = np.random.default_rng(0), np.array([0.3, -0.2, 0.5])
+    args = random.random(rows), random.normal(size=(rows, 3)), random.integers(0, 3, rows)
+    for name, cost in PROVED.items():
+        objective = build_problem(cost, p, jaxgd.shard_rows(*args)).objective
+        assert objective.path == "blocks"
+        compiled = jax.jit(derivatives).lower(objective, p).compile()
+        assert "all-gather" not in compiled.as_text(), name
+        expected = jax.jit(jax.hessian(cost))(p, *args)
+        assert np.asarray(compiled(objective, p)[2]) == approx(np.asarray(expected), rel=1e-9), name
+    t = np.linspace(0, 4, 40 * rows)
+    fit = jaxgd.fit(decay, *jaxgd.shard_rows(t, 3 * np.exp(-1.3 * t)), [1, 1])
+    assert fit.params == approx([3, 1.3])
 
 
 def batches():
@@ -88,6 +105,9 @@ def join(port, index):
 def two_processes(port, index):
     data = join(port, index)
     check_rows(*data)
+    half = np.linspace(0, 1, 5000) + int(index)
+    run = jaxgd.minimize(lambda p, x: jnp.cosh(p - x).sum(), 0, (jaxgd.shard_rows(half),))
+    assert (run.path, run.params) == ("blocks", approx(1))
     endless = {"method": jaxgd.gradient_descent(1e-3), "steps": 10**9}
     timed = jaxgd.minimize(cost, [1, 1], data, **endless, stop=jaxgd.time_limit(0.5))
     # Only one process asks to stop, and both must.

@@ -18,6 +18,7 @@ from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.contract import Method, State
 from jaxgd.problem.arrays import Array, whole_number
 from jaxgd.problem.cache import NESTED, run_compiled
+from jaxgd.problem.devices import is_mesh
 from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem, require_gradient
@@ -47,7 +48,8 @@ def argmin(
     """
     problem = build_problem(cost, start, args, bounds, traceable=True)
     require_gradient(problem)
-    objective, x = replace(judged(problem), home=None), problem.start
+    objective, x = judged(problem), problem.start
+    objective = replace(objective.as_written() if is_mesh(objective.home) else objective, home=None)
     plans.check_method(method, x.size)
     plan = plans.default_plan(objective)
     if method is not None:

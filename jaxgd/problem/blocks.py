@@ -1,17 +1,17 @@
-"""Evaluates a function of many rows in blocks that fit the cache.
+"""Runs a program on many rows in blocks that fit the cache.
 
 XLA's CPU code writes every intermediate array out in full, so on large data it waits on memory.
-This pass is applied after differentiation, so one mechanism serves costs, gradients, Hessians and
-normal equations.
 """
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxgd.problem.cache import MAX_COMPILED
 from jaxgd.problem.devices import cores
@@ -21,15 +21,22 @@ from jaxgd.problem.rows import SHAPE_PARAMETERS, Pass, plan_passes, row_axis
 
 MIN_ROWS = 4096  # fewer already fit the cache
 SMALL_BLOCK = 1024  # rows whose intermediates stay in one core's first cache
-ROWS_PER_CORE = (
-    16_384  # in a block large enough for XLA to share among cores, in their second caches
-)
+ROWS_PER_CORE = 32_768  # in a block that XLA shares among cores, within their second caches
 MATRIX_BLOCK = 2**20  # numbers; matrix products need this many to run at full speed
 FEW_CORES = 2  # up to here, one core on small blocks beats all on large ones
 # These take so long that sharing them among cores matters more than the cache does.
-SLOW = {"sin", "cos", "tan", "erf", "erfc", "lgamma"}
+SLOW = {"sin", "cos", "tan", "erf", "erfc", "lgamma", "pow"}
 NARROW = 8  # numbers a row
-COMBINE: dict[str, Any] = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum}
+EXTREMES: dict[str, Any] = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum}
+ACROSS_DEVICES: dict[str, Any] = {"reduce_max": lax.pmax, "reduce_min": lax.pmin}
+
+
+class Rows(NamedTuple):
+    """The data's length, any one-axis mesh that shares them, and which of them reductions take."""
+
+    length: int
+    mesh: Mesh | None = None
+    every: int = 1
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
@@ -43,83 +50,111 @@ def proved_rows(program: Program, leaves: int) -> int:
     return rows if plan_passes(summed, rows) else 0
 
 
-def run_in_blocks(program: Program, values: dict[int, Any], rows: int, every: int) -> None:
+def run_in_blocks(program: Program, values: dict[int, Any], rows: Rows) -> None:
     """Add the program's outputs to `values`: by blocks, if that is proved to give the same."""
-    for one in plan_passes(program, rows) or [Pass(list(program.ops), [], [])]:
+    for one in plan_passes(program, rows.length) or [Pass(list(program.ops), [], [])]:
         run_ops(one.before, values)
         if one.reductions:
-            totals = _sweep(one, program, values, rows, every)
-            values.update((op.outputs[0], total) for op, total in zip(one.reductions, totals))
+            sweep = _Sweep(one, program, rows)
+            read = {slot: values[slot] for slot in sweep.read & values.keys()}
+            totals = sweep.totals(read) if rows.mesh is None else sweep.totals_of_shards(read)
+            for op, total in zip(one.reductions, totals):
+                is_onto = op.name == "scatter-add"
+                values[op.outputs[0]] = values[op.inputs[0]] + total if is_onto else total
 
 
-def _run(ops: list[Op], values: dict[int, Any], rows: int, block: int, later: Any = ()) -> None:
-    def resized(op: Op) -> dict[str, Any]:
-        shapes = {name: op.params[name] for name in SHAPE_PARAMETERS if name in op.params}
-        return {name: tuple(block if n == rows else n for n in s) for name, s in shapes.items()}
+class _Sweep:
+    """One loop over a device's blocks, which gives the result of each of a pass's reductions."""
 
-    run_ops(ops, values, resized, later)
+    def __init__(self, one: Pass, program: Program, rows: Rows) -> None:
+        self.one, self.rows = one, rows
+        self.own = rows.length // (1 if rows.mesh is None else rows.mesh.size)
+        self.read = {slot for op in (*one.row_wise, *one.reductions) for slot in op.inputs}
+        axes = {slot: row_axis(program.avals[slot], rows.length) for slot in self.read}
+        self.axes = {slot: axis for slot, axis in axes.items() if axis is not None}
+        self.widths = {s: math.prod(program.avals[s].shape) // rows.length for s in self.axes}
 
+    def totals_of_shards(self, values: dict[int, Any]) -> list[Any]:
+        assert self.rows.mesh is not None
+        (name,) = self.rows.mesh.axis_names
 
-def _block_size(one: Pass, rows: int, width: int) -> int:
-    """Rows to a block, if the widest array has `width` numbers a row. A divisor needs no mask."""
-    names = {op.name for op in (*one.row_wise, *one.reductions)}
-    ideal = SMALL_BLOCK
-    if "dot_general" in names or width > NARROW:
-        ideal = max(MATRIX_BLOCK // width, SMALL_BLOCK)
-    elif (cores() > FEW_CORES or names & SLOW) and rows >= 2 * ROWS_PER_CORE:
-        ideal = ROWS_PER_CORE * cores() * 2
-    even = -(-rows // -(-rows // ideal))
-    return next((n for n in range(even // 8 * 8, even * 3 // 4, -8) if rows % n == 0), even)
+        def summed(values: dict[int, Any]) -> list[Any]:
+            parts = zip(self.one.reductions, self.totals(values))
+            return [ACROSS_DEVICES.get(op.name, lax.psum)(total, name) for op, total in parts]
 
+        split = {slot: PartitionSpec(*[None] * axis, name) for slot, axis in self.axes.items()}
+        specs = {slot: split.get(slot, PartitionSpec()) for slot in values}
+        layout: dict[str, Any] = {"in_specs": (specs,), "out_specs": PartitionSpec()}
+        return jax.shard_map(summed, mesh=self.rows.mesh, check_vma=False, **layout)(values)
 
-def _sweep(one: Pass, program: Program, values: dict[int, Any], rows: int, every: int) -> list[Any]:
-    """One loop over the blocks, which gives the result of each of the pass's reductions."""
-    read = {slot for op in (*one.row_wise, *one.reductions) for slot in op.inputs}
-    axes = {s: axis for s in read if (axis := row_axis(program.avals[s], rows)) is not None}
-    widths = {slot: math.prod(program.avals[slot].shape) // rows for slot in axes}
-    block = _block_size(one, rows, max(widths.values()))
-    if block == rows or every > 1:
-        whole = dict(values)
-        for slot in whole.keys() & axes.keys():
-            whole[slot] = lax.slice_in_dim(whole[slot], 0, rows, every, axes[slot])
-        _run([*one.row_wise, *one.reductions], whole, rows, -(-rows // every))
-        return [whole[op.outputs[0]] for op in one.reductions]
+    def totals(self, values: dict[int, Any]) -> list[Any]:
+        reductions, block, every = self.one.reductions, self._block_size(), self.rows.every
+        if block == self.own or every > 1:
 
-    def is_deferred(op: Op) -> bool:
-        # XLA adds vectors far faster than it reduces them, so narrow sums are reduced once, last.
-        return op.name == "reduce_sum" and widths[op.inputs[0]] <= NARROW
+            def sample(array: Any, axis: int) -> Any:
+                return lax.slice_in_dim(array, 0, self.own, every, axis)
 
-    def terms(index: Any) -> list[Any]:
-        start = jnp.minimum(index * block, rows - block)
-        local = {slot: values[slot] for slot in read & values.keys()}
-        for slot in local.keys() & axes.keys():
-            local[slot] = lax.dynamic_slice_in_dim(local[slot], start, block, axes[slot])
-        _run(one.row_wise, local, rows, block, one.reductions)
+            operands = self._operands(values, sample, -(-self.own // every))
+            return [op(*inputs)[0] for op, inputs in zip(reductions, operands)]
 
-        def term(op: Op) -> Any:
-            *others, last = (local[slot] for slot in op.inputs)
-            if rows % block and op.name not in COMBINE:  # the last block overlaps the one before
-                row = start + lax.broadcasted_iota(start.dtype, last.shape, axes[op.inputs[-1]])
-                last = jnp.where(row >= index * block, last, jnp.zeros_like(last))
+        def add_block(index: Any, totals: list[Any]) -> list[Any]:
+            parts = zip(reductions, totals, self._terms(values, block, index))
+            return [EXTREMES.get(op.name, jnp.add)(total, term) for op, total, term in parts]
+
+        # Counting the first block twice changes no extreme. XLA drops the other terms.
+        first = zip(reductions, self._terms(values, block, jnp.asarray(0)))
+        empty = [term if op.name in EXTREMES else jnp.zeros_like(term) for op, term in first]
+        totals = lax.fori_loop(0, -(-self.own // block), add_block, empty)
+        return [op(t)[0] if self._is_deferred(op) else t for op, t in zip(reductions, totals)]
+
+    def _terms(self, values: dict[int, Any], block: int, index: Any) -> list[Any]:
+        start = jnp.minimum(index * block, self.own - block)
+
+        def term(op: Op, inputs: list[Any]) -> Any:
+            *others, last = inputs
+            if self.own % block and op.name not in EXTREMES:  # the last block overlaps another
+                row = lax.broadcasted_iota(start.dtype, last.shape, self.axes[op.inputs[-1]])
+                last = jnp.where(start + row >= index * block, last, jnp.zeros_like(last))
+            return last if self._is_deferred(op) else op(*others, last)[0]
+
+        def part(array: Any, axis: int) -> Any:
+            return lax.dynamic_slice_in_dim(array, start, block, axis)
+
+        return list(map(term, self.one.reductions, self._operands(values, part, block)))
+
+    def _operands(
+        self, values: dict[int, Any], cut: Callable[[Any, int], Any], count: int
+    ) -> list[list[Any]]:
+        """The inputs of each reduction, on the `count` rows that `cut` takes along an axis."""
+
+        def resized(op: Op) -> dict[str, Any]:
+            changes = dict.fromkeys(op.params.keys() & {"sharding", "out_sharding"})
+            for name in op.params.keys() & SHAPE_PARAMETERS:
+                changes[name] = tuple(
+                    count if n == self.rows.length else n for n in op.params[name]
+                )
+            return changes
+
+        local = {s: cut(a, self.axes[s]) if s in self.axes else a for s, a in values.items()}
+        run_ops(self.one.row_wise, local, resized, self.one.reductions)
+        operands = [[local[slot] for slot in op.inputs] for op in self.one.reductions]
+        for op, inputs in zip(self.one.reductions, operands):
             if op.name == "scatter-add":
-                others[0] = jnp.zeros_like(others[0])
-            return last if is_deferred(op) else op(*others, last)[0]
+                inputs[0] = jnp.zeros_like(inputs[0])
+        return operands
 
-        return list(map(term, one.reductions))
+    def _is_deferred(self, op: Op) -> bool:
+        """XLA adds vectors far faster than it reduces them, so narrow sums are reduced last."""
+        return op.name == "reduce_sum" and self.widths[op.inputs[0]] <= NARROW
 
-    def add_block(index: Any, totals: list[Any]) -> list[Any]:
-        parts = zip(one.reductions, totals, terms(index))
-        return [COMBINE.get(op.name, jnp.add)(total, term) for op, total, term in parts]
-
-    def nothing(op: Op, like: Any) -> Any:
-        if op.name == "scatter-add":
-            return jnp.asarray(values[op.inputs[0]])
-        if op.name not in COMBINE:
-            return jnp.zeros(like.shape, like.dtype)
-        return terms(jnp.asarray(0))[
-            one.reductions.index(op)
-        ]  # counting a block twice changes no extreme
-
-    empty = list(map(nothing, one.reductions, jax.eval_shape(terms, 0)))
-    totals = lax.fori_loop(0, -(-rows // block), add_block, empty)
-    return [op(total)[0] if is_deferred(op) else total for op, total in zip(one.reductions, totals)]
+    def _block_size(self) -> int:
+        """Rows to a block. A divisor of the device's rows needs no mask."""
+        names = {op.name for op in (*self.one.row_wise, *self.one.reductions)}
+        rows, width, ideal = self.own, max(self.widths.values()), SMALL_BLOCK
+        spare = cores() // jax.local_device_count("cpu") if self.rows.mesh else cores()
+        if "dot_general" in names or width > NARROW:
+            ideal = max(MATRIX_BLOCK // width, SMALL_BLOCK)
+        elif spare > (1 if names & SLOW else FEW_CORES) and rows >= ROWS_PER_CORE:
+            ideal = ROWS_PER_CORE * spare
+        even = -(-rows // -(-rows // ideal))
+        return next((n for n in range(even // 8 * 8, even * 3 // 4, -8) if rows % n == 0), even)

@@ -69,6 +69,26 @@ def is_mesh(home: Home) -> bool:
     return home is not None and home.num_devices > 1
 
 
+def mesh_of(home: Home) -> Any:
+    return home.mesh if isinstance(home, NamedSharding) and is_mesh(home) else None
+
+
+def splits_only_rows(home: Home, arrays: Iterable[Any], rows: int) -> bool:
+    """Whether each device of `home` holds an equal part of the rows, and all of everything else."""
+    if (mesh := mesh_of(home)) is None:
+        return True
+    return (
+        len(mesh.axis_names) == 1
+        and all(
+            array.sharding.shard_shape(array.shape)
+            == tuple(n / mesh.size if n == rows else n for n in array.shape)
+            for array in arrays
+            if _is_concrete(array) and not array.sharding.is_fully_replicated
+        )
+        and not rows % mesh.size
+    )
+
+
 def is_one_cpu(home: Home) -> bool:
     return on_cpu(home) and not is_mesh(home)
 

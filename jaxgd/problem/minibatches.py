@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgd.errors import InputError
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.devices import is_one_cpu
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
 from jaxgd.problem.tracing import scalar_cost, trace_reading
@@ -59,7 +60,9 @@ def minibatches(problem: Problem, cost: Callable[..., Any], size: int) -> Miniba
             f"for each observation in args=. {error}"
         ) from error
     traits = traits_of(trace.function.program, len(whole.layout.shapes))
-    objective = replace(whole, function=trace.function, traits=traits, rows=0)
+    objective = replace(
+        whole, function=trace.function, traits=traits, is_tuned=is_one_cpu(whole.home), rows=0
+    )
     return Minibatches(objective.with_data(dict.fromkeys(arrays)), arrays, rows, size)
 
 

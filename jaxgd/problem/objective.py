@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import SMALL_BLOCK
+from jaxgd.problem.blocks import SMALL_BLOCK, Rows
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.cache import FAST, QUICK, run_compiled
 from jaxgd.problem.columns import LONGEST_AXIS, split_narrow
-from jaxgd.problem.devices import Home
+from jaxgd.problem.devices import Home, mesh_of
 from jaxgd.problem.layout import Layout
 from jaxgd.problem.program import Traced
 from jaxgd.problem.traits import Traits
@@ -34,7 +34,7 @@ class Objective:
     layout: Layout = jax.tree.static()
     traits: Traits = jax.tree.static()
     home: Home = jax.tree.static()
-    is_tuned: bool = jax.tree.static(default=False)  # for one CPU device
+    is_tuned: bool = jax.tree.static(default=False)  # for the CPU
     rows: int = jax.tree.static(default=0)  # how many are taken in blocks, if any
     formula: Traced | None = None  # the user's own gradient
     split: dict[int, list[Array]] | None = None  # the columns of matrices, by position in the data
@@ -54,7 +54,7 @@ class Objective:
         if not self.is_tuned:
             return function(*arguments)
         split = {id(self.function.data[i]): parts for i, parts in (self.split or {}).items()}
-        return tuned(function, arguments, self.rows, every, split)
+        return tuned(function, arguments, Rows(self.rows, mesh_of(self.home), every), split)
 
     def for_loop(self) -> Self:
         """With what each evaluation would rearrange done once. For use under a trace."""

@@ -86,8 +86,9 @@ def problem_from(
         refuse_tracers("This function", [x, function.data])
     box = read_bounds(bounds, layout)
     home = devices.home_of(function.data, device)
-    is_tuned = devices.is_one_cpu(home)
-    rows = proved_rows(function.program, leaves) if is_tuned else 0
+    rows = proved_rows(function.program, leaves) if devices.on_cpu(home) else 0
+    rows *= devices.splits_only_rows(home, function.data, rows)
+    is_tuned = devices.is_one_cpu(home) or rows > 0
     objective = kind(devices.place(function, home), box, layout, traits, home, is_tuned, rows)
     refuse_out_of_range(replace(trace.function, data=objective.function.data), home)
     return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)

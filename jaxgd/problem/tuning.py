@@ -1,14 +1,13 @@
-"""Rewrites a function for one CPU device. It comes after autodiff, so it serves all derivatives."""
+"""Rewrites a function for the CPU. It comes after autodiff, so it serves all derivatives."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import run_in_blocks
+from jaxgd.problem.blocks import Rows, run_in_blocks
 from jaxgd.problem.columns import LONGEST_AXIS, by_columns, is_narrow
 from jaxgd.problem.kernels import run_ops, with_quick_powers
 from jaxgd.problem.program import Program, trace
@@ -17,28 +16,26 @@ from jaxgd.problem.program import Program, trace
 def tuned(
     function: Callable[..., Any],
     arguments: Sequence[Any],
-    rows: int,
-    every: int,
+    rows: Rows,
     split: dict[int, list[Array]],
 ) -> Any:
     """`function(*arguments)` to rounding. It cannot be differentiated.
 
-    If there are `rows`, they are taken in blocks, and reductions take only `every` so many.
-    `split` has the columns of matrices that the function reads, by their `id`.
+    Any `rows` are taken in blocks. `split` has the columns of matrices that it reads, by `id`.
     """
     program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
     inputs = [*jax.tree.leaves(arguments), *closed_over]
     varying = program.downstream(program.inputs[: len(inputs) - len(closed_over)])
     if apply := with_quick_powers(program, varying):
         program, inputs, _ = trace(functools.partial(program.run, inputs, apply))
-    length = rows or _longest_axis(program)
+    length = rows.length or _longest_axis(program)
     # On many rows, a product reads a matrix faster than its columns can be picked out.
-    has_matrix = any(rows in a.shape and math.prod(a.shape) > rows for a in program.input_shapes())
+    has_matrix = any(rows.length in a.shape and a.size > length for a in program.input_shapes())
     if is_narrow(program, length) and not has_matrix:
         program, inputs, _ = trace(functools.partial(by_columns, program, length, inputs, split))
     values = program.slots(inputs)
-    if rows:
-        run_in_blocks(program, values, rows, every)
+    if rows.length:
+        run_in_blocks(program, values, rows)
     else:
         run_ops(program.ops, values)
     return jax.tree.unflatten(jax.tree.structure(shapes), [values[s] for s in program.outputs])

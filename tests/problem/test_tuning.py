@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import jaxgd
+from jaxgd.problem.blocks import Rows
 from jaxgd.problem.objective import derivatives
 from jaxgd.problem.problem import build_problem
 from jaxgd.problem.tuning import tuned
@@ -59,7 +60,7 @@ def test_generated_costs_keep_their_derivatives(stages):
 
 
 def run_tuned(function, *arrays):
-    return np.asarray(jax.jit(lambda *a: tuned(function, a, 0, 1, {}))(*arrays))
+    return np.asarray(jax.jit(lambda *a: tuned(function, a, Rows(0), {}))(*arrays))
 
 
 SPECIAL = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, np.inf, np.nan]
