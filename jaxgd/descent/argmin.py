@@ -18,6 +18,7 @@ from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.contract import Method, State
 from jaxgd.problem.arrays import Array, whole_number
 from jaxgd.problem.cache import NESTED, run_compiled
+from jaxgd.problem.control import once_if
 from jaxgd.problem.devices import is_mesh
 from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.objective import Objective
@@ -95,7 +96,7 @@ def _solve(
         def again(last: _Found, method: Method = method, limit: int = limit) -> _Found:
             return _attempt(objective, method, limit, last.x, start)
 
-        found = loop.once_if(~found.solved, again, found)
+        found = once_if(~found.solved, again, found)
     smooth = jnp.where(found.smooth, 1, jnp.nan).astype(start.dtype)
     return jnp.where(found.solved, found.x, jnp.nan), smooth
 

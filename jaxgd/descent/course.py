@@ -143,8 +143,13 @@ class Course:
 
     def _review_stage(self) -> None:
         """An adaptive method has finished or had its share. Go on if anything may still help."""
-        ledger, finding = self.ledger, self.examine(self.x)
+        ledger = self.ledger
         has_next = ledger.stage + 1 < len(self.plan)
+        is_unfinished = not self.state.done or self.steps == ledger.stage_began
+        if has_next and is_unfinished and not self.judged.traits.kinked:  # no verdict is needed
+            self._begin_next_stage(self.x)
+            return
+        finding = self.examine(self.x)
         can_jump = self.state.done and finding.better is not None and ledger.jumps < MAX_JUMPS
         can_jump &= finding.kind != Kind.PLATEAU or ledger.jumps < 2
         is_jammed = self.judged.traits.kinked and not 1 < finding.left.max() < NEARLY
@@ -158,11 +163,15 @@ class Course:
             ledger.jumps += 1
             self.begin(x)
         elif has_next:
-            ledger.stage, ledger.stage_began, ledger.jumps = ledger.stage + 1, self.steps, 0
             has_lost_ground = ledger.best_x is not None and ledger.best_cost < finding.local.cost
-            self.begin(np.asarray(ledger.best_x) if has_lost_ground else x)
+            self._begin_next_stage(np.asarray(ledger.best_x) if has_lost_ground else x)
         else:
             self._end(Status.STALLED if self.state.done else Status.STEP_LIMIT, finding)
+
+    def _begin_next_stage(self, x: np.ndarray) -> None:
+        ledger = self.ledger
+        ledger.stage, ledger.stage_began, ledger.jumps = ledger.stage + 1, self.steps, 0
+        self.begin(x)
 
     def _end(self, ending: Status, finding: Finding) -> None:
         self.ending, self.finding = ending, finding
@@ -180,7 +189,8 @@ class Course:
             return 0
         if self.steps == 0:
             ledger.first_cost = float(costs[0])
-        if (bad := self._first_bad(costs, xs)) is not None:
+        best = int(costs.argmin())  # or the first NaN
+        if (bad := self._first_bad(costs, xs, float(costs[best]))) is not None:
             kept = bad
         stretch = Stretch(
             self.steps, self.last_cost, costs[:kept], xs[:kept], seconds, self.judged.layout
@@ -193,24 +203,24 @@ class Course:
         if kept:
             ledger.costs.add(self.steps, costs[:kept])
             ledger.xs.add(self.steps, xs[:kept])
-            if costs[best := int(costs[:kept].argmin())] < ledger.best_cost:
+            best = best if kept == len(costs) else int(costs[:kept].argmin())
+            if costs[best] < ledger.best_cost:
                 ledger.best_cost, ledger.best_x = float(costs[best]), xs[best].copy()
             self.last_cost = float(costs[kept - 1])
             self.frozen = kept > 2 and _is_frozen(*xs[kept - 3 : kept])
         return kept
 
-    def _first_bad(self, costs: np.ndarray, xs: np.ndarray) -> int | None:
+    def _first_bad(self, costs: np.ndarray, xs: np.ndarray, lowest: float) -> int | None:
         """The first step that starts from a cost that is not finite or has blown up."""
         first = self.ledger.first_cost
         if not math.isfinite(first):
             self.ending, self.fault = Status.NOT_FINITE, xs[0].copy()
             return 0
-        lowest, highest = float(costs.min()), float(costs.max())
         scale = max(abs(first), first - min(self.ledger.best_cost, first, lowest))
         # An optimiser with a memory may jitter far above a start that was near the minimum.
         growth = BLOWN_UP**10 if jax.tree.leaves(self.state.memory) else BLOWN_UP
         ceiling = min(first + growth * (scale or math.inf), float(np.finfo(costs.dtype).max))
-        if np.isfinite(lowest) and highest <= ceiling:
+        if math.isfinite(lowest) and costs.max() <= ceiling:
             return None
         bad = first_true(~np.isfinite(costs) | (costs > ceiling))
         assert bad is not None

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd.descent import loop
 from jaxgd.descent.course import Course
 from jaxgd.descent.progress import Progress
-from jaxgd.methods.plan import FEW
+from jaxgd.methods.plan import DENSE, FEW
 from jaxgd.problem import devices
 from jaxgd.problem.cache import run_compiled
 from jaxgd.problem.minibatches import Minibatches, Shuffler
@@ -93,10 +93,11 @@ def _sizes(course: Course, runs: int) -> tuple[int, int]:
     """The compiled length of a chunk, and how many of its steps to take at first."""
     size, work = course.judged.layout.size, course.evaluated.work
     batch = course.stepped.size if isinstance(course.stepped, Minibatches) else 0
-    length = max(4 * CHUNK_WORK // work, 256)
-    if course.method.adaptive:
-        length, work = ADAPTIVE, work * (10 + min(size, FEW))
-    length = min(length, LONGEST, CHUNK_NUMBERS // (max(size, batch) * runs))
+    length, numbers = max(4 * CHUNK_WORK // work, 256), CHUNK_NUMBERS
+    if course.method.adaptive:  # whose large memory is copied for each chunk
+        length, numbers = ADAPTIVE, 2 * CHUNK_NUMBERS
+        work *= 10 + (min(size, FEW) if size <= DENSE else 0)
+    length = min(length, LONGEST, numbers // (max(size, batch) * runs))
     length = 2 ** int(np.log2(max(length, SHORTEST)))
     return length, int(np.clip(8 * CHUNK_WORK // (work * runs), 1, length))
 

@@ -1,9 +1,13 @@
 """Keeps a value for each step, or for every second, fourth... once that would be too many."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 MAX_NUMBERS = 2**24  # 128 MiB of float64, for the costs and again for the parameters
 MIN_ROWS = 4
+GROWTH = 64  # room costs nothing until it is filled, but each move copies all so far
+SMALL_BYTES = 2**20  # less is copied out of its spare room when a run ends
 
 
 class Record:
@@ -23,6 +27,14 @@ class Record:
         if self._rows(steps) > len(self._buffer) and len(self._buffer) < self._most:
             self._move(self._buffer[: self._filled], self.stride, self._rows(steps))
 
+    @staticmethod
+    def reserve_together(records: Sequence["Record"], steps: int) -> None:
+        """Room for new records in one array, whose large pages the system maps far faster."""
+        like = records[0]._buffer
+        shape = len(records), min(steps, records[0]._most), *like.shape[1:]
+        for record, buffer in zip(records, np.empty(shape, like.dtype)):
+            record._buffer = buffer
+
     def _move(self, rows: np.ndarray, stride: int, capacity: int) -> None:
         buffer = np.empty((min(capacity, self._most), *rows.shape[1:]), rows.dtype)
         buffer[: len(rows)] = rows
@@ -34,7 +46,7 @@ class Record:
         while self._rows(end) > self._most:
             self._move(self._buffer[: self._filled : 2], 2 * self.stride, self._most)
         if self._rows(end) > len(self._buffer):
-            self.reserve(2 * end)
+            self.reserve(GROWTH * end)
         self._buffer[self._rows(first) : self._rows(end)] = values[
             -first % self.stride :: self.stride
         ]
@@ -43,7 +55,8 @@ class Record:
     def close(self, steps: int) -> np.ndarray:
         """The rows of the first `steps` steps. Later additions go to a new buffer."""
         rows = self._buffer[: self._rows(steps)]
-        self._buffer = rows if 2 * len(rows) > len(self._buffer) else rows.copy()
+        is_mostly_empty = 2 * len(rows) < len(self._buffer)
+        self._buffer = rows.copy() if is_mostly_empty and rows.nbytes < SMALL_BYTES else rows
         self._buffer.flags.writeable = False
         self._filled = len(rows)
         return self._buffer

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from jaxgd.descent.history import Record
 from jaxgd.methods.contract import State
 
 FIRST_REVIEW = 64  # steps
+FULL_HISTORIES = 16  # more runs than this share that many runs' memory for history
 
 
 class Position(NamedTuple):
@@ -46,3 +48,12 @@ def new_ledger(x: np.ndarray, share: int = 1) -> Ledger:
     """`share` runs divide the memory for history among them."""
     records = Record((), np.dtype(float), share), Record(x.shape, x.dtype, share)
     return Ledger(x, Position(State(x), 0), *records)
+
+
+def new_ledgers(starts: Sequence[np.ndarray], steps: int | None) -> list[Ledger]:
+    """For many runs at once, of `steps` each if that is known."""
+    ledgers = [new_ledger(x, -(-len(starts) // FULL_HISTORIES)) for x in starts]
+    if steps is not None:
+        Record.reserve_together([ledger.costs for ledger in ledgers], steps)
+        Record.reserve_together([ledger.xs for ledger in ledgers], steps)
+    return ledgers

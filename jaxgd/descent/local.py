@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxgd.methods.plan import HANDFUL
 from jaxgd.problem.least_squares import LeastSquares, normal_equations
 from jaxgd.problem.objective import Objective, derivatives
 
@@ -61,16 +62,33 @@ def from_hessian(objective: Objective, x: np.ndarray) -> Local:
     stiffness = np.where(held, 0, np.abs(np.diag(hessian)))
     # An entry that has no curvature of its own may still be coupled, as in x * y.
     scales = np.where(stiffness > 0, stiffness, np.abs(hessian[:, ~held]).max(1, initial=0))
-    basis = _unit_basis(scales, held)
-    values, vectors = np.linalg.eigh(np.nan_to_num(basis.T @ hessian @ basis))
-    vectors = basis @ vectors
+    live = np.flatnonzero(~held & (scales > 0))
+    unit = scales[live] ** -0.5
+    scaled = np.nan_to_num(hessian[np.ix_(live, live)] * unit * unit[:, None])
     rounding = objective.eps ** (1 if objective.curvature_is_exact else 0.6)
-    lost = 16 * (len(values) ** 0.5 + 1) * rounding * np.abs(values).max(initial=0)
+    rounding *= 16 * (len(live) ** 0.5 + 1)
+    values, directions = _conjugate_directions(scaled, rounding)
+    vectors = np.zeros((len(x), len(live)))
+    vectors[live] = unit[:, None] * directions
+    lost = rounding * np.abs(values).max(initial=0)
     root = vectors[:, values > lost] / np.sqrt(values[values > lost])
     down = vectors[:, values < -lost] / np.sqrt(-values[values < -lost])
     step = -root @ (gradient @ root) - down @ (gradient @ down)
     doubtful, negative = list(vectors.T[values <= lost]), down.shape[1]
     return Local(float(cost), gradient, held, stiffness, step, doubtful, negative, hessian, root)
+
+
+def _conjugate_directions(matrix: np.ndarray, rounding: float) -> tuple[np.ndarray, np.ndarray]:
+    """A diagonal D and columns V with Vᵀ matrix V = D. They are eigenvectors if D is in doubt."""
+    if len(matrix) > HANDFUL:  # Cholesky's factor is ten times quicker
+        from scipy.linalg import lapack
+
+        factor, failed = lapack.dpotrf(matrix)
+        inverse, _ = lapack.dtrtri(factor)
+        # The traces of the matrix and of its inverse bound its condition number.
+        if not failed and len(matrix) * np.square(inverse).sum() * rounding < 1:
+            return np.ones(len(matrix)), inverse
+    return np.linalg.eigh(matrix)
 
 
 def from_normal_equations(

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxgd.methods.contract import Method, State
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.control import either, once_if
 from jaxgd.problem.devices import Home, is_one_cpu, split_batch
 from jaxgd.problem.fusion import as_one_kernel
 
@@ -61,7 +62,8 @@ def chunks(
             return jax.vmap(lambda method, state: method.step(objective, state))(methods, states)
 
         end = _scan(step, methods.adaptive, states, counts, None, length, over)
-        return end._replace(costs=end.costs.T, xs=end.xs.swapaxes(0, 1))
+        xs = end.xs.reshape(-1, len(counts)).T.reshape(len(counts), length, -1)
+        return end._replace(costs=end.costs.T, xs=xs)
 
     return split_batch(part, over)(objective, (methods, states, counts))
 
@@ -82,7 +84,7 @@ def _scan(
         def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
             new, cost = step(carry[0], rows)
             if live.ndim:  # only some of the runs move
-                new = jax.tree.map(functools.partial(_where_live, live), new, carry[0])
+                new = either(live, new, carry[0])
             return new, cost.astype(float)
 
         idle = state, jnp.zeros(live.shape)
@@ -90,23 +92,11 @@ def _scan(
             new, cost = once_if(live.any(), advance, idle)
         else:  # a little quicker, for the steps that take nanoseconds
             new, cost = lax.cond(live.any(), advance, lambda same: same, idle)
-        return (new, taken + live), (cost, state.x)
+        return (new, taken + live), (cost, state.x.T)  # runs last, which XLA stores far faster
 
     scan = functools.partial(lax.scan, body, (state, jnp.zeros_like(count)), batches, length)
     (state, taken), (costs, xs) = as_one_kernel(scan) if is_one_cpu(home) else scan()
     return Chunk(state, taken, costs, xs)
-
-
-def once_if(test: Array, function: Callable[[Any], Any], value: Any) -> Any:
-    """`function(value)` if `test`, else `value`, as a loop of at most one turn.
-
-    `lax.cond` would copy a large value, and under vmap would always call the function.
-    """
-    return lax.while_loop(lambda c: c[0], lambda c: (False, function(c[1])), (test, value))[1]
-
-
-def _where_live(live: Array, new: Array, old: Array) -> Array:
-    return jnp.where(live.reshape(live.shape + (1,) * (new.ndim - 1)), new, old)
 
 
 def until_done(objective: Any, method: Method, state: State, limit: Array) -> tuple[State, Array]:

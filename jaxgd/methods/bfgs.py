@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.linear import generic
-from jaxgd.methods.secant import SecantMethod
+from jaxgd.methods.linear import diagonal, generic, least_shift, scaled_solver
+from jaxgd.methods.secant import Memory, SecantMethod
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
@@ -48,6 +48,24 @@ class BFGS(SecantMethod):
         share = moved / curvature
         half = share * (curvature + jnp.vdot(change, image)) / 2 - image
         return jnp.where(valid, model + jnp.outer(half, share) + jnp.outer(share, half), model)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BFGSFromHessian(BFGS):
+    """On much data, one Hessian and some gradients cost less than Newton's several Hessians."""
+
+    name = "BFGS from the Hessian"
+    margin = 1e-2
+
+    def init(self, objective: Objective, x: Array) -> State:
+        """Unless the cost curves up here, it is done at once, and Newton's method takes over."""
+        cost, gradient, hessian = objective.derivatives(x)
+        shift, zero = least_shift(x.size, objective.eps), jnp.int32(0)
+        solve, definite = scaled_solver(hessian, objective.held(x, gradient), shift)
+        inverse = jax.vmap(solve)(jnp.eye(x.size, dtype=x.dtype))
+        usable = definite & jnp.all(diagonal(hessian) > 0)
+        return State(x, ~usable, Memory(x, cost, gradient, zero, zero, inverse))
 
 
 def bfgs() -> Method:

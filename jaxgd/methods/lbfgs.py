@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd.methods.contract import Method
+from jaxgd.methods.linear import inner
 from jaxgd.methods.secant import SecantMethod
 from jaxgd.problem.arrays import Array, whole_number
 
@@ -60,11 +61,11 @@ class LBFGS(SecantMethod):
     ) -> Pairs:
         # Gilbert and Lemaréchal's update: rescale the diagonal to the new pair, then keep the
         # diagonal of the BFGS update of the Hessian.
-        curvature = jnp.vdot(moved, change)
-        stiffness = jnp.vdot(change * model.diagonal, change) / curvature / model.diagonal
+        curvature = inner(moved, change)
+        stiffness = inner(change * model.diagonal, change) / curvature / model.diagonal
         pull = stiffness * moved
-        kept = jnp.maximum(1 - pull * moved / jnp.vdot(pull, moved), 1e-6)
-        diagonal = 1 / (stiffness * kept + change * change / curvature)
+        kept = jnp.maximum(1 - pull * moved * (1 / inner(pull, moved)), 1e-6)
+        diagonal = 1 / (stiffness * kept + change * change * (1 / curvature))
 
         i = jnp.where(valid, learnt % self.memory, self.memory)
         moves = model.moves.at[i].set(jnp.where(valid, moved, 0))
@@ -76,7 +77,7 @@ class LBFGS(SecantMethod):
             model.curvatures.at[i].set(jnp.where(valid, curvature, 0)),
             jnp.where(valid, others.at[:, i].set(column), model.inverse),
             jnp.where(valid & (diagonal > 0) & jnp.isfinite(diagonal), diagonal, model.diagonal),
-            jnp.where(valid, curvature / jnp.vdot(change, change), model.uniform),
+            jnp.where(valid, curvature / inner(change, change), model.uniform),
         )
 
 

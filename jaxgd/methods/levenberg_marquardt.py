@@ -10,6 +10,7 @@ from jaxgd.methods.contract import Method, State
 from jaxgd.methods.linear import diagonal, least_shift, scaled_solver
 from jaxgd.methods.tolerance import cost_noise, shortfall
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.control import either
 from jaxgd.problem.least_squares import LeastSquares
 
 FIRST_DAMPING = 1e-3  # Marquardt's usual choice: the first step is nearly Gauss-Newton's
@@ -65,7 +66,7 @@ class LevenbergMarquardt(Method):
         accepted = Memory(old.start, cost, gradient, gram, scale, eased, old.growth * 0 + 2, idle)
         damping = jnp.maximum(old.damping, least_shift(x.size, eps)) * old.growth
         rejected = old._replace(damping=damping, growth=old.growth * 2, idle=idle)
-        x, new = jax.tree.map(lambda a, b: jnp.where(good, a, b), (trial, accepted), (x, rejected))
+        x, new = either(good, (trial, accepted), (x, rejected))
 
         stiffness = diagonal(new.gram)
         left, _ = damped_step(objective, x, new.gradient, new.gram, stiffness, 0.0)

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.methods.linear import inner
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.control import either
 from jaxgd.problem.objective import Objective
 
 SUFFICIENT = 1e-4  # the usual share of the predicted decrease that a step must deliver
@@ -45,8 +45,11 @@ def line_search(
         unclipped = here.x + length * direction
         x = objective.clip(unclipped)
         cost, gradient = objective.value_and_grad(x)
-        slope = jnp.sum(jnp.where(x == unclipped, gradient * direction, 0))
-        fell = cost <= here.cost + SUFFICIENT * jnp.minimum(inner(here.gradient, x - here.x), 0)
+        slope, promised = inner(gradient, direction), length * first_slope
+        if objective.bounds is not None:
+            slope = jnp.sum(jnp.where(x == unclipped, gradient * direction, 0))
+            promised = inner(here.gradient, x - here.x)
+        fell = cost <= here.cost + SUFFICIENT * jnp.minimum(promised, 0)
         level = (cost <= here.cost + noise) & (slope <= -0.8 * first_slope)
         fell &= here.cost - cost > noise * (not objective.traits.kinked)
         good = (fell | level) & (cost <= best.cost + noise) & jnp.isfinite(cost + slope)
@@ -58,7 +61,7 @@ def line_search(
         shrunk = length * jnp.clip(jnp.nan_to_num(parabola), 0.2 / stride, 0.5).astype(length.dtype)
         between = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
         return _Bracket(
-            jax.tree.map(lambda a, b: jnp.where(good, a, b), Point(x, cost, gradient), best),
+            either(good, Point(x, cost, gradient), best),
             low,
             high,
             jnp.where(jnp.isinf(high), length * stride, jnp.where(low > 0, between, shrunk)),

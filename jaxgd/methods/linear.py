@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgd.problem.arrays import Array
 
-SHORT = 64
+SHORT = 2048  # entries of a vector in a loop that can be one kernel
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
 
 
@@ -59,8 +59,10 @@ def scaled_solver(
 
 
 def inner(a: Array, b: Array) -> Array:
-    """a·b. For short vectors a plain sum, which keeps a small loop within one kernel."""
-    return jnp.sum(a * b) if a.size <= SHORT else jnp.vdot(a, b)
+    """a·b, as a plain sum that XLA can keep in a small loop's kernel."""
+    total = jnp.sum(a * b)
+    # XLA would give a long sum to a library along with its readers, which run far slower there.
+    return total if a.size <= SHORT else lax.optimization_barrier(total)
 
 
 def diagonal(matrix: Array) -> Array:

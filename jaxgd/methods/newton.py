@@ -13,6 +13,7 @@ from jaxgd.methods.line_search import Point, downhill, line_search
 from jaxgd.methods.linear import cholesky, diagonal, generic, inner, least_shift, unit_diagonal
 from jaxgd.methods.tolerance import cost_noise, extent, shortfall
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.control import once_if
 from jaxgd.problem.objective import Objective
 
 FLATTEN = 0.25  # below 1/e and 8/27, so that steps lengthen on an exponential or a quartic
@@ -55,13 +56,18 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     # With no slope either, only its coupling to others gives a parameter's units.
     scales = jnp.where(stiffness + assumed > 0, stiffness + assumed, jnp.abs(hessian).max(1))
     scaled, unit = unit_diagonal(hessian, scales, held)
-    step, escape, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
-    # On a ridge of symmetry the gradient leads to the saddle and never off it.
+    step, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
     gain, travelled = -inner(gradient * unit, step), extent(x - start, stiffness)
+
+    def off_the_ridge(step: Array) -> Array:
+        escape = _most_negative(scaled, shift)
+        reach = jnp.maximum(jnp.abs(cost) ** 0.5, travelled)
+        sign = jnp.where(inner(gradient * unit, escape) > 0, -1, 1)
+        return step + (escape * sign * (reach + (reach == 0))).astype(step.dtype)
+
+    # On a ridge of symmetry the gradient leads to the saddle and never off it.
     at_saddle = (shift > eps**0.5) & (gain <= noise + 1e-6 * travelled**2)
-    reach = jnp.maximum(jnp.abs(cost) ** 0.5, travelled)
-    escape *= jnp.where(inner(gradient * unit, escape) > 0, -1, 1) * (reach + (reach == 0))
-    direction = downhill(objective, x, unit * jnp.where(at_saddle, step + escape, step))
+    direction = downhill(objective, x, unit * once_if(at_saddle, off_the_ridge, step))
 
     new, length = line_search(objective, Point(x, cost, gradient), direction, noise, FLATTEN)
     arrived = jnp.all(shortfall(x, direction, cost, stiffness, start, eps) <= 0.1)
@@ -71,22 +77,26 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     return State(new.x, done, Memory(start, shift, idle)), cost, direction
 
 
-def _shifted_solve(matrix: Array, b: Array, last: Array, eps: float) -> tuple[Array, Array, Array]:
-    """Solve with about the least shift that makes `matrix` positive definite.
-
-    Also returns a unit vector that leans to the most negative curvature, and the shift.
-    """
+def _shifted_solve(matrix: Array, b: Array, last: Array, eps: float) -> tuple[Array, Array]:
+    """Solve with about the least shift that makes `matrix` positive definite. Also gives that."""
     size = len(b)
 
     def attempt(previous: tuple[Array, ...]) -> tuple[Array, ...]:
         shift = previous[0]
         shift = jnp.where(shift < 0, least_shift(size, eps), jnp.maximum(4 * shift, last / 16))
         solve, definite = cholesky(matrix + shift * jnp.eye(size, dtype=b.dtype))
-        return shift, definite | ~jnp.isfinite(shift), solve(b), solve(solve(generic(b)))
+        return shift, definite | ~jnp.isfinite(shift), solve(b)
 
-    start = (-jnp.ones((), b.dtype), False, b, b)
-    shift, _, step, escape = lax.while_loop(lambda tried: ~tried[1], attempt, start)
-    return step, escape / jnp.linalg.norm(escape), shift
+    start = (-jnp.ones((), b.dtype), False, b)
+    shift, _, step = lax.while_loop(lambda tried: ~tried[1], attempt, start)
+    return step, shift
+
+
+def _most_negative(matrix: Array, shift: Array) -> Array:
+    """A unit vector that leans to the most negative curvature, by two inverse iterations."""
+    solve, _ = cholesky(matrix + shift * jnp.eye(len(matrix), dtype=matrix.dtype))
+    vector = solve(solve(generic(matrix[0])))
+    return vector / jnp.linalg.norm(vector)
 
 
 def newton() -> Method:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.methods.bfgs import BFGS
+from jaxgd.methods.bfgs import BFGS, BFGSFromHessian
 from jaxgd.methods.contract import Method
 from jaxgd.methods.found_rate import FoundRate
 from jaxgd.methods.lbfgs import LBFGS
@@ -17,6 +17,8 @@ from jaxgd.problem.objective import Objective
 
 FEW = 128  # parameters; above this a Hessian costs more than the steps that it saves
 HANDFUL = 32  # parameters for which it pays whatever the data
+SEVERAL = 8  # parameters whose Hessian costs little more than a gradient
+PAIRS = 5, 30  # the least and the most that L-BFGS keeps
 CHEAP_HESSIAN = 10**7  # numbers computed
 DENSE = 2000  # parameters for which a matrix is still a fair last resort: 32 MB
 MAX_DENSE = 20_000  # a 3.2 GB matrix
@@ -32,16 +34,23 @@ class Stage(NamedTuple):
 
 def default_plan(objective: Objective) -> list[Stage]:
     size, traits = objective.layout.size, objective.traits
+    # A pair costs each step a few passes over the parameters, which only a heavy cost dwarfs.
+    limited = LBFGS(int(np.clip(traits.work // (4 * size), *PAIRS)))
     if size > DENSE:
-        return plan(LBFGS())
+        return plan(limited)
     if not traits.kinked:
-        if size <= HANDFUL or (size <= FEW and size * traits.work <= CHEAP_HESSIAN):
+        is_cheap = size <= FEW and size * traits.work <= CHEAP_HESSIAN
+        if not is_cheap and size > SEVERAL and traits.work >= size**2 and objective.bounds is None:
+            gradients = size * traits.hessian_work // traits.work  # that take as long as a Hessian
+            first = [Stage(limited, gradients)] if size > FEW else []
+            return [*first, Stage(BFGSFromHessian(), 40 + 2 * gradients), Stage(Newton(), 5000)]
+        if is_cheap or size <= HANDFUL:
             return plan(Newton())
-        return [Stage(LBFGS(), 20 * size), Stage(Newton(), 500)]
+        return [Stage(limited, 20 * size), Stage(Newton(), 500)]
     # A smooth method crawls along a kink, but the minimum may well lie away from all of them.
-    first = Stage(Newton(), 30) if size <= FEW else Stage(LBFGS(), 500)
+    first = [Stage(Newton(), 30) if size <= FEW else Stage(limited, 500)]
     rounded = [Stage(Smoothing(), 300)] if traits.corners and objective.formula is None else []
-    return [first, *rounded, Stage(BFGS(), 2000 + 100 * min(size, FEW)), Stage(Newton(), 200)]
+    return [*first, *rounded, Stage(BFGS(), 2000 + 100 * min(size, FEW)), Stage(Newton(), 200)]
 
 
 def plan(method: Method) -> list[Stage]:

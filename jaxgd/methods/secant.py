@@ -6,13 +6,12 @@ import jax.numpy as jnp
 
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.line_search import Point, downhill, line_search
+from jaxgd.methods.linear import inner
 from jaxgd.methods.tolerance import cost_noise, shortfall
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
 FLATTEN = 0.9  # the usual choice: most first trials pass
-
-
 CAUTION = 1e-2  # of the first guess at a step; one that is too long may leave the nearest basin
 
 
@@ -68,7 +67,7 @@ class SecantMethod(Method):
         )
 
         moved, change = new.x - x, jnp.where(held, 0, new.gradient - gradient)
-        valid = (jnp.vdot(moved, change) > 0) & jnp.isfinite(jnp.vdot(change, change))
+        valid = (inner(moved, change) > 0) & jnp.isfinite(inner(change, change))
         model = self.update(model, learnt, moved, change, valid)
         left = shortfall(x, direction, cost, stiffness, start, objective.eps, objective.eps)
         arrived = jnp.all(left <= (self.margin**2 if kinked else self.margin)) & (learnt > 0)

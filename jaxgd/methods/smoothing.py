@@ -15,6 +15,7 @@ from jaxgd.methods.contract import Method, State
 from jaxgd.methods.linear import generic
 from jaxgd.methods.tolerance import digits
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.control import either
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.smoothing import corner_offsets, smoothed
 
@@ -72,9 +73,7 @@ class Smoothing(Method):
         stays = old._replace(newton=new.memory, idle=old.idle + 1)
         widths = old.widths * SHRINK
         narrows = Memory(new.memory, widths, new.x, largest, old.level + 1, old.idle * 0, proved)
-        x_next, memory = jax.tree.map(
-            lambda a, b: jnp.where(centred, a, b), (ahead, narrows), (new.x, stays)
-        )
+        x_next, memory = either(centred, (ahead, narrows), (new.x, stays))
         is_spent = SHRINK**memory.level < objective.eps
         done = proved | is_spent | (memory.idle >= PATIENCE) | ~jnp.isfinite(direction).all()
         return State(x_next, done, memory), objective.value(x)

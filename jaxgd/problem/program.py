@@ -96,6 +96,10 @@ class Program:
         """Roughly how many numbers one evaluation computes."""
         return 1 + sum(_work(op, self.avals) for op in self.ops)
 
+    @property
+    def product_work(self) -> int:
+        return sum(_work(op, self.avals) for op in self.ops if op.name in PRODUCTS)
+
     @functools.cached_property
     def key(self) -> tuple[Any, ...]:
         """All that decides what the program and its derivatives compute."""

@@ -37,6 +37,7 @@ class Traits:
     once_differentiable: bool
     precision: np.dtype  # the coarsest float that the parameters pass through
     work: int
+    hessian_work: int  # for each parameter: products on many directions at once are 8 times quicker
     widest: int  # the size of the largest intermediate array
 
 
@@ -69,6 +70,7 @@ def traits_of(program: Program, leaves: int) -> Traits:
         and not _reverses_twice(program, leaves),
         precision=max(floats, key=lambda dtype: float(jnp.finfo(dtype).eps)),
         work=program.work,
+        hessian_work=program.work - program.product_work * 7 // 8,
         widest=max(int(np.prod(program.avals[slot].shape)) for slot in varying),
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd.descent.course import Course
-from jaxgd.descent.ledger import new_ledger
+from jaxgd.descent.ledger import new_ledgers
 from jaxgd.descent.minimize import checked, read_steps
 from jaxgd.descent.request import Request, judged, run_all
 from jaxgd.errors import InputError, InputTypeError
@@ -18,7 +18,6 @@ from jaxgd.problem.problem import Problem
 from jaxgd.results import Multistart, Run, Status, Surface
 from jaxgd.results.run import rank
 from jaxgd.results.table import Result
-from jaxgd.search.sweep import FULL_HISTORIES
 
 BETWEEN = (0.382, 0.03, 0.71)  # where to look for a ridge; uneven, so that no period hides one
 
@@ -59,8 +58,8 @@ def multistart(
         )
 
     stepped = request.stepped(problem, problem.start, (steps or math.inf) * len(xs))
-    plan, share = request.plan(problem, stepped), -(-len(xs) // FULL_HISTORIES)
-    courses = [Course(judged(problem), stepped, plan, new_ledger(x, share), steps) for x in xs]
+    plan, ledgers = request.plan(problem, stepped), new_ledgers(list(xs), steps)
+    courses = [Course(judged(problem), stepped, plan, ledger, steps) for ledger in ledgers]
     result = run_all(
         problem, [request] * len(xs), courses, progress, lambda runs: _best(problem, runs)
     )

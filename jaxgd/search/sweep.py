@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxgd.descent.course import Course
-from jaxgd.descent.ledger import new_ledger
+from jaxgd.descent.ledger import new_ledgers
 from jaxgd.descent.minimize import checked, read_steps
 from jaxgd.descent.request import Request, judged, run_all, warn
 from jaxgd.descent.stopping import Rule, read_rules
@@ -19,8 +19,6 @@ from jaxgd.methods.gradient_descent import GradientDescent, gradient_descent
 from jaxgd.methods.optax_method import from_optax, is_optimiser
 from jaxgd.problem.arrays import positive_number, to_floats
 from jaxgd.results import Status, Sweep
-
-FULL_HISTORIES = 16  # more runs than this share that many runs' memory for history
 
 
 def sweep(
@@ -65,12 +63,10 @@ def sweep(
         except jax.errors.ConcretizationTypeError as error:
             raise InputTypeError("method must not branch on the rate, which is traced.") from error
         methods = [replace(traced, rate=problem.layout.dtype.type(rate)) for rate in rates]
-    share = -(-len(rates) // FULL_HISTORIES)
+    ledgers = new_ledgers([problem.start] * len(rates), steps)
     courses = [
-        Course(
-            judged(problem), stepped, plans.plan(m), new_ledger(problem.start, share), steps, rules
-        )
-        for m in methods
+        Course(judged(problem), stepped, plans.plan(method), ledger, steps, rules)
+        for method, ledger in zip(methods, ledgers)
     ]
     result = run_all(
         problem, requests, courses, progress, lambda runs: Sweep(tuple(rates), tuple(runs))

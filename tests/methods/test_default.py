@@ -140,3 +140,29 @@ def test_a_cost_outside_jax_runs_on_a_gradient_given_by_hand():
     cost = outside(lambda p: scipy.optimize.rosen(np.asarray(p)), ())
     gradient = outside(lambda p: scipy.optimize.rosen_der(np.asarray(p)), (2,))
     assert jaxgd.minimize(cost, [-1.2, 1], gradient=gradient).params == approx([1, 1])
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(6000, 50), (1500, 160)])
+def test_on_much_data_one_hessian_is_enough(rows, columns):
+    random = np.random.default_rng(0)
+    standard = random.normal(size=(rows, columns))
+    features = (standard + 1) * np.logspace(0, 3, columns)
+    counts = random.poisson(np.exp(standard[:, :3].sum(1) / 4))
+    run = jaxgd.minimize(
+        lambda p: jnp.mean(jnp.exp(features @ p) - counts * (features @ p)), np.zeros(columns)
+    )
+    expected = sm.GLM(counts, features, sm.families.Poisson()).fit(tol=1e-13).params
+    assert (run.converged, run.method.endswith("BFGS from the Hessian")) == (True, True)
+    assert run.params == approx(expected, rel=1e-5)
+
+
+def test_on_much_data_a_start_that_curves_down_goes_to_newton():
+    features = np.random.default_rng(0).normal(size=(8000, 40))
+    y = features.sum(1)
+
+    def cost(p):
+        return jnp.mean(jnp.log1p((features @ p - y) ** 2))
+
+    run = jaxgd.minimize(cost, np.zeros(40))
+    assert (run.converged, run.params) == (True, approx(np.ones(40)))
+    assert jaxgd.argmin(cost, np.zeros(40)) == approx(np.ones(40))
