@@ -44,6 +44,8 @@ def check_rows(t, y):
     fit = jaxgd.fit(decay, t, y, [1, 1])
     assert fit.covariance == approx(covariance, rel=1e-5)
     assert not fit.residuals.sharding.is_fully_replicated
+    robust, whole = (jaxgd.fit(decay, *data, [1, 1], loss="huber") for data in ((t, y), (T, Y)))
+    assert (robust.params, robust.stderr) == (approx(whole.params), approx(whole.stderr))
     assert list(jaxgd.regress(t, y).params.values()) == approx(np.polyfit(T, Y, 1)[::-1])
 
 
@@ -86,6 +88,9 @@ def batches():
     one = jaxgd.fit(decay, T, Y, [1, 1], device=jax.devices()[2])
     assert (fits.params[:, 0], fits.device) == (approx(axis * one.params[0]), "4 x cpu")
     assert one.device == "cpu:2"
+    y = jax.device_put(Y, jax.devices()[1])
+    results = jaxgd.fit(decay, T, y), jaxgd.regress(T, y), jaxgd.fit_many(decay, T, y[None])
+    assert [result.device for result in results] == ["cpu:1"] * 3
     assert jaxgd.minimize(cost, [1, 1], jax.device_put((T, Y), jax.devices()[3])).device == "cpu:3"
 
 

@@ -15,7 +15,7 @@ from jaxgd.descent.verdict import Finding, Kind, examine, proved_at_kink
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.plan import DENSE, FEW, Stage
 from jaxgd.problem.cache import QUICK, run_compiled
-from jaxgd.problem.devices import Home, on_cpu
+from jaxgd.problem.devices import Home, on_cpu, to_host
 from jaxgd.problem.minibatches import Minibatches
 from jaxgd.problem.objective import Objective
 from jaxgd.results import Status
@@ -234,7 +234,7 @@ class Course:
 
     def checkpoint(self) -> Ledger:
         ledger = self.ledger.copy()
-        ledger.position = Position(jax.tree.map(np.asarray, self.state), self.steps)
+        ledger.position = Position(to_host(self.state), self.steps)
         return ledger
 
 

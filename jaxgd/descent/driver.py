@@ -18,6 +18,8 @@ from jaxgd.results import Status
 
 CHUNK_SECONDS = 0.1  # short enough for Ctrl-C, long enough that Python's share is nothing
 LONGEST, SHORTEST = 16384, 4
+LONGEST_ON_GPU = 1024  # where even a step not taken costs microseconds
+GPU_SPEED = 50  # times a CPU core's
 ADAPTIVE = 32  # most such runs are over by then, and steps not taken are not quite free
 GROUP_NUMBERS = 2**25  # the most that vmapping over runs may make of one array: 256 MB
 CHUNK_NUMBERS = 2**20  # of parameters or row numbers that one chunk may hold
@@ -97,6 +99,8 @@ def _sizes(course: Course, runs: int) -> tuple[int, int]:
     if course.method.adaptive:  # whose large memory is copied for each chunk
         length, numbers = ADAPTIVE, 2 * CHUNK_NUMBERS
         work *= 10 + (min(size, FEW) if size <= DENSE else 0)
+    if not devices.on_cpu(course.home):
+        length, work = min(length, LONGEST_ON_GPU), work // GPU_SPEED + 1
     length = min(length, LONGEST, numbers // (max(size, batch) * runs))
     length = 2 ** int(np.log2(max(length, SHORTEST)))
     return length, int(np.clip(8 * CHUNK_WORK // (work * runs), 1, length))
@@ -113,7 +117,8 @@ def _advance(
     arguments, home = (course.stepped, course.method, course.state, count, rows), course.home
     chunk = run_compiled(loop.chunk, *arguments, home=home, length=length, over=home)
     interrupted = _wait(chunk)
-    return [loop.Chunk(chunk.state, *map(np.asarray, chunk[1:]))], interrupted
+    *record, _, _ = devices.to_host((*chunk[1:], chunk.state.x, chunk.state.done))  # read soon
+    return [loop.Chunk(chunk.state, *record)], interrupted
 
 
 def _advance_together(
@@ -128,8 +133,8 @@ def _advance_together(
     arguments = mover.stepped, methods, states, np.pad(counts, (0, padding)).astype(np.int32)
     chunks = run_compiled(loop.chunks, *arguments, home=home, length=length, over=home)
     interrupted = _wait(chunks)
-    leaves, treedef = jax.tree.flatten(chunks)
-    lanes = list(zip(*map(np.asarray, leaves)))[: len(group)]
+    leaves, treedef = jax.tree.flatten(devices.to_host(chunks))
+    lanes = list(zip(*leaves))[: len(group)]
     return [jax.tree.unflatten(treedef, lane) for lane in lanes], interrupted
 
 

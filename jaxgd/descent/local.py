@@ -88,7 +88,8 @@ def _conjugate_directions(matrix: np.ndarray, rounding: float) -> tuple[np.ndarr
         # The traces of the matrix and of its inverse bound its condition number.
         if not failed and len(matrix) * np.square(inverse).sum() * rounding < 1:
             return np.ones(len(matrix)), inverse
-    return np.linalg.eigh(matrix)
+    values, vectors = np.linalg.eigh(matrix)
+    return values, vectors
 
 
 def from_normal_equations(

@@ -87,7 +87,7 @@ class Batcher:
         found = run_compiled(
             fit_groups, self.objective, self.sigma, jobs, home=self.home, **settings
         )
-        return kept, jax.tree.map(lambda array: array[:count], jax.device_get(found))
+        return kept, jax.tree.map(lambda array: array[:count], devices.to_host(found))
 
 
 def _with_x_built_in(model: Model, data: Observations, trace: Trace) -> Trace:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,8 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
     """The fit, whether or not it converged."""
     _check(options, start.size)
     model, data, trace = trace_present(model, data, options.missing)
+    if data.resident is not None and trace.arguments.arrays:
+        trace = replace(trace, function=trace.function.with_data({0: data.resident}))
     problem = problem_from(
         trace, model.layout, start, options.bounds, options.device, "model", LeastSquares
     )

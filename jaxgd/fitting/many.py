@@ -47,8 +47,9 @@ def fit_many(
     [2.0, 3.0]
     """
     refuse_tracers("fit_many", [x, ys, start])
-    if device is None and isinstance(ys, jax.Array) and ys.committed and not devices.is_sharded(ys):
-        (device,) = ys.devices()
+    own = [array for array in (ys, x, sigma) if isinstance(array, jax.Array)]
+    if device is None and (home := devices.home_of(own)) is not None and not devices.is_mesh(home):
+        (device,) = devices.devices_of(home)
     options = Options(absolute_sigma, bounds, missing=missing, progress=progress, device=device)
     work = _Work(read_datasets(model, x, ys, start, sigma, options))
     try:

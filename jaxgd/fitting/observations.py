@@ -25,6 +25,7 @@ class Observations:
     y: Array
     sigma: Array | None
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    resident: Array | None = None  # y on the device where the user had it
 
 
 def read_values(values: Any, name: str) -> Array:
@@ -44,7 +45,8 @@ def refuse_misaligned_rows(x: Any, **others: Any) -> None:
 
 def read_observations(x: Any, y: Any, sigma: Any) -> Observations:
     refuse_misaligned_rows(x, y=y, sigma=sigma)
-    y = read_values(y, "y")
+    given, y = y, read_values(y, "y")
+    is_as_given = isinstance(given, jax.Array) and (given.shape, given.dtype) == (y.shape, y.dtype)
     if y.size == 0 or y.ndim == 0:
         raise InputError(f"y must hold a value for each point, but has shape {y.shape}.")
     if sigma is not None:
@@ -57,7 +59,9 @@ def read_observations(x: Any, y: Any, sigma: Any) -> Observations:
                 "for each point, or one for all."
             )
         refuse_not_positive(sigma)
-    return Observations(read_x(x, "x"), y, sigma)
+    return Observations(
+        read_x(x, "x"), y, sigma, resident=given if is_as_given and not is_sharded(y) else None
+    )
 
 
 def refuse_not_positive(sigma: Array) -> None:

@@ -19,7 +19,7 @@ from jaxgd.methods.linear import cholesky, diagonal, unit_diagonal
 from jaxgd.methods.tolerance import shortfall, unnoticed
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.cache import run_compiled
-from jaxgd.problem.devices import is_one_cpu
+from jaxgd.problem.devices import is_one_cpu, to_host
 from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.least_squares import LeastSquares
 
@@ -84,7 +84,7 @@ def solve_plain(objective: LeastSquares, start: np.ndarray) -> tuple[Finding, in
     if limit < FINISHING_STEPS:
         return None
     found = run_compiled(_alone, objective, start, home=objective.home, limit=limit)
-    x, cost, held, unit, inverse, steps, _, plain = map(np.asarray, found)
+    x, cost, held, unit, inverse, steps, _, plain = to_host(found)
     if not plain:
         return None
     unit, zeros = unit.astype(float), np.zeros(x.size)

@@ -136,7 +136,7 @@ def _has_constant(fit: Fit, model: Model, start: np.ndarray, options: Options) -
 
 def _read_rows(x: Any, y: Any, weights: Any) -> tuple[Observations, np.ndarray | None]:
     """The observations, and which rows they are if a weight of 0 leaves some out."""
-    y = read_values(y, "y")
+    given, y = y, read_values(y, "y")
     rows = {len(leaf) for leaf in jax.tree.leaves(x)}
     if y.ndim != 1 or rows != {len(y)}:
         raise InputError(
@@ -144,14 +144,14 @@ def _read_rows(x: Any, y: Any, weights: Any) -> tuple[Observations, np.ndarray |
             "Give x a row, and y one value, for each observation."
         )
     if weights is None:
-        return read_observations(x, y, None), None
+        return read_observations(x, given, None), None
     weights = read_values(weights, "weights")
     if weights.shape != y.shape or (weights < 0).any() or not weights.any():
         raise InputError(f"weights must be {len(y)} numbers, none negative and not all 0.")
     kept = None if weights.all() else weights != 0
     if kept is not None:
-        x, y, weights = jax.tree.map(lambda array: array[kept], (x, y, weights))
-    return read_observations(x, y, weights**-0.5), kept
+        x, given, weights = jax.tree.map(lambda array: array[kept], (x, y, weights))
+    return read_observations(x, given, weights**-0.5), kept
 
 
 def _read_predictors(x: Any) -> tuple[Any, list[str]]:

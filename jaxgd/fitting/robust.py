@@ -13,6 +13,7 @@ from jaxgd.fitting.observations import Observations
 from jaxgd.fitting.solve import Solution, solve
 from jaxgd.fitting.uncertainty import rank_of
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.devices import is_mesh
 from jaxgd.problem.least_squares import LOSSES, LeastSquares, residuals
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
@@ -46,14 +47,32 @@ def solve_robustly(
 
 
 def _estimated_scale(objective: LeastSquares, x: np.ndarray, loss: str) -> float:
-    sizes = np.sort(np.abs(objective.fetch(residuals, x)))
-    median = sizes[(sizes.size - 1) // 2] / 2 + sizes[sizes.size // 2] / 2
     # A fit can pass through as many points as it has parameters, whatever the noise.
-    least_free = sizes[min(x.size, sizes.size - 1)]
+    last = objective.points - 1
+    ranks = np.array([last // 2, (last + 1) // 2, min(x.size, last), last])
+    if is_mesh(objective.home):
+        sizes = objective.fetch(_sizes_by_counting, x, ranks)
+    else:
+        sizes = np.sort(np.abs(objective.fetch(residuals, x)))[ranks]
+    median, least_free = sizes[0] / 2 + sizes[1] / 2, sizes[2]
     # If most points fit exactly, the rest would have infinite z. Keep a sliver of scale.
     sliver = max(objective.eps**0.5 * sizes[-1], np.finfo(x.dtype).tiny ** 0.25)
     typical = np.max([median, least_free, sliver])
     return float(LOSSES[loss].tuning * MAD_TO_SIGMA * typical) if np.isfinite(typical) else 1.0
+
+
+def _sizes_by_counting(objective: LeastSquares, x: Array, ranks: Array) -> Array:
+    """The residuals' sizes at `ranks` in order, a bit at a time, since a sort would gather them."""
+    sizes = jnp.abs(objective.residuals(x))
+    width = 8 * sizes.dtype.itemsize
+    bits = sizes.view(f"int{width}")  # which are in the order of the sizes
+
+    def with_bit(done: Array, found: Array) -> Array:
+        trial = found | (1 << (width - 2 - done).astype(bits.dtype))
+        return jnp.where((bits < trial[:, None]).sum(1) <= ranks, trial, found)
+
+    zeros = jnp.zeros(ranks.shape, bits.dtype)
+    return jax.lax.fori_loop(0, width - 1, with_bit, zeros).view(sizes.dtype)
 
 
 def robust_errors(solution: Solution, data: Observations) -> tuple[Solution, float]:

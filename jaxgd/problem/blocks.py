@@ -26,6 +26,7 @@ MATRIX_BLOCK = 2**20  # numbers; matrix products need this many to run at full s
 FEW_CORES = 2  # up to here, one core on small blocks beats all on large ones
 # These take so long that sharing them among cores matters more than the cache does.
 SLOW = {"sin", "cos", "tan", "erf", "erfc", "lgamma", "pow"}
+DEFER = SMALL_BLOCK
 NARROW = 8  # numbers a row
 EXTREMES: dict[str, Any] = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum}
 ACROSS_DEVICES: dict[str, Any] = {"reduce_max": lax.pmax, "reduce_min": lax.pmin}
@@ -73,6 +74,7 @@ class _Sweep:
         axes = {slot: row_axis(program.avals[slot], rows.length) for slot in self.read}
         self.axes = {slot: axis for slot, axis in axes.items() if axis is not None}
         self.widths = {s: math.prod(program.avals[s].shape) // rows.length for s in self.axes}
+        self.block = self._block_size()
 
     def totals_of_shards(self, values: dict[int, Any]) -> list[Any]:
         assert self.rows.mesh is not None
@@ -88,7 +90,7 @@ class _Sweep:
         return jax.shard_map(summed, mesh=self.rows.mesh, check_vma=False, **layout)(values)
 
     def totals(self, values: dict[int, Any]) -> list[Any]:
-        reductions, block, every = self.one.reductions, self._block_size(), self.rows.every
+        reductions, block, every = self.one.reductions, self.block, self.rows.every
         if block == self.own or every > 1:
 
             def sample(array: Any, axis: int) -> Any:
@@ -145,7 +147,8 @@ class _Sweep:
 
     def _is_deferred(self, op: Op) -> bool:
         """XLA adds vectors far faster than it reduces them, so narrow sums are reduced last."""
-        return op.name == "reduce_sum" and self.widths[op.inputs[0]] <= NARROW
+        is_cached = op.name == "reduce_sum" and self.block <= DEFER
+        return is_cached and self.widths[op.inputs[0]] <= NARROW
 
     def _block_size(self) -> int:
         """Rows to a block. A divisor of the device's rows needs no mask."""

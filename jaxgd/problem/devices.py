@@ -121,6 +121,14 @@ def place(tree: Any, home: Home) -> Any:
     return jax.tree.map(move, tree)
 
 
+def to_host(tree: Any) -> Any:
+    """The arrays as NumPy's, with one wait for all. On a CPU this beats `jax.device_get`."""
+    leaves, treedef = jax.tree.flatten(tree)
+    for leaf in filter(_is_concrete, leaves):
+        leaf.copy_to_host_async()
+    return jax.tree.unflatten(treedef, map(np.asarray, leaves))
+
+
 def numpy_unless_on(home: Home, array: Array) -> Array:
     """`array` as NumPy's, unless it is already on the one device that is `home`."""
     is_there = _is_concrete(array) and [*array.devices()] == devices_of(home) and not is_mesh(home)

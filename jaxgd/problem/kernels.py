@@ -25,11 +25,13 @@ LONGEST_FOLDED = 4096  # XLA has a good library for longer sums
 # Before jax 0.12, a logarithm is not vectorised, and fusion ignores a barrier.
 IS_OLD_XLA = jax.__version_info__ < (0, 12)
 
-# In multiplications. A value that costs more than KEEP, and has several readers, is stored.
-COSTS = {"div": 8, "sqrt": 12, "rsqrt": 12, "convert_element_type": 0, "slice": 4}
+# In multiplications; other functions cost more than any of these. A value with several readers is
+# stored if it costs more than KEEP.
+COSTS = {"div": 8, "sqrt": 12, "rsqrt": 12, "convert_element_type": 0, "slice": 4, "exp": 24}
 CHEAP = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "integer_pow", "square"}
 CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "squeeze"}
-KEEP = 12
+KEEP, KEEP_IN_MEMORY = 12, 50
+CACHED = 2**14  # numbers; a larger array is stored in slower memory
 
 
 def run_ops(
@@ -44,9 +46,13 @@ def run_ops(
     for op in ops:
         results = _quickest(op, [values[s] for s in op.inputs], resized(op) if resized else {})
         if op.name in ELEMENTWISE | {"slice", "squeeze"} and results[0].size >= VECTOR:
-            (out,), own = op.outputs, 1 if op.name in CHEAP else COSTS.get(op.name, 2 * KEEP)
+            (out,), own = (
+                op.outputs,
+                1 if op.name in CHEAP else COSTS.get(op.name, 2 * KEEP_IN_MEMORY),
+            )
             owed[out] = own + sum(owed.get(slot, 0) for slot in set(op.inputs))
-            if owed[out] > KEEP and readers[out] > 1 and results[0].dtype != bool:
+            limit = KEEP if results[0].size <= CACHED else KEEP_IN_MEMORY
+            if owed[out] > limit and readers[out] > 1 and results[0].dtype != bool:
                 results, owed[out] = [_stored(op, results[0])], 0
         values.update(zip(op.outputs, results))
 

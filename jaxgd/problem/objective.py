@@ -14,7 +14,7 @@ from jaxgd.problem.blocks import SMALL_BLOCK, Rows
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.cache import FAST, QUICK, run_compiled
 from jaxgd.problem.columns import LONGEST_AXIS, split_narrow
-from jaxgd.problem.devices import Home, mesh_of
+from jaxgd.problem.devices import Home, mesh_of, to_host
 from jaxgd.problem.layout import Layout
 from jaxgd.problem.program import Traced
 from jaxgd.problem.traits import Traits
@@ -162,7 +162,7 @@ class Objective:
         results = run_compiled(
             function, self, *arguments, home=self.home, options=options, **static
         )
-        return jax.tree.map(np.asarray, results)
+        return to_host(results)
 
 
 def value(objective: Objective, x: Array) -> Array:

@@ -155,3 +155,22 @@ def test_data_written_over_is_not_taken_for_the_fitted_data():
     for use in (lambda: fits[3], lambda: fits.residuals):
         with pytest.raises(ValueError, match="changed in place"):
             use()
+
+
+def test_jax_arrays_give_the_same_fits_as_numpy_arrays():
+    random = np.random.default_rng(0)
+    xs, sigma = random.uniform(0, 3, (5, 20)), random.uniform(0.05, 0.1, (5, 20))
+    ys = 2 * np.exp(-xs) + sigma * random.normal(size=xs.shape)
+    ys[1, 3] = np.nan
+
+    def model(x, height, rate):
+        return height * jnp.exp(-rate * x)
+
+    def fits(wrap):
+        return jaxgd.fit_many(model, wrap(xs), wrap(ys), [1, 1], wrap(sigma), missing="drop")
+
+    found, expected = fits(jnp.asarray), fits(np.asarray)
+    assert found.covariance == approx(expected.covariance)
+    assert found[1].params == approx(expected.params[1])
+    assert type(found.residuals) is np.ndarray
+    assert found.residuals == approx(expected.residuals, nan_ok=True)
