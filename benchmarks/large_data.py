@@ -1,5 +1,9 @@
-"""Descent on costs that are not quadratic, beside optax in a jitted scan, repeat calls."""
+"""Descent on costs that are not quadratic, beside optax in a jitted scan, repeat calls.
 
+Both sides start with their data on the device.
+"""
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,7 +46,9 @@ def main():
     for rows, steps in STEPS.items():
         ratios = []
         for cost, start, data in cases(rows):
-            sides = (side(cost, start, data, 0.01, steps) for side in (descend, scan))
+            sides = (
+                side(cost, start, jax.device_put(data), 0.01, steps) for side in (descend, scan)
+            )
             work, least = f"{cost.__name__}, {rows:,} rows, {steps:,} steps", 1 / 1.15
             ratios.append(compare(work, "optax scan", *sides, least if rows < 10**6 else None))
         mean_ratio(f"{rows:,} rows", ratios, 2 if rows == 10**6 else None)

@@ -72,7 +72,8 @@ def solvers(problem, factor):
 
 
 def main():
-    solved, false, tried, ratios = *(collections.Counter() for _ in range(3)), []
+    solved, false, tried = (collections.Counter() for _ in range(3))
+    ratios, jitted = [], []
     for problem in suite():
         cost = jax.jit(lambda p, problem=problem: problem.cost(p, *problem.args))
         ends = [
@@ -89,7 +90,10 @@ def main():
             solved[name] += value <= enough
             false[name] += success and not value <= least + 1e4 * (enough - least)
         ratios += time_to_accuracy(problem, cost, least + (1e-12 * abs(least) or 1e-12))
+        if problem.bounds is None and problem.start.size <= DENSE:
+            jitted += time_under_jit(problem, cost, enough)
     mean_ratio("Problems that take SciPy over 10 ms", ratios, 2)
+    mean_ratio("argmin under jit, where optimistix solves it too", jitted, 2)
     for name in tried:
         print(f"  {name:<16} solved {solved[name]} of {tried[name]}, {false[name]} false successes")
     inside_jit()
@@ -110,6 +114,18 @@ def time_to_accuracy(problem, cost, enough):
     return [ratio] if times[peer] > 0.01 else []
 
 
+def time_under_jit(problem, cost, enough):
+    inputs = jax.device_put((problem.start, problem.args))
+    ours = jax.jit(lambda start, args: jaxgd.argmin(problem.cost, start, args))
+    theirs = jax.jit(lambda start, args: optimistix_solve(problem.cost, start, args).value)
+    if not cost(ours(*inputs)) <= enough:
+        print("    argmin does not get there")
+    elif cost(theirs(*inputs)) <= enough:
+        times = best(lambda: ours(*inputs), lambda: theirs(*inputs), seconds=0.3)
+        return [report("  argmin under jit", "optimistix BFGS", *times)]
+    return []
+
+
 def inside_jit():
     random = np.random.default_rng(1)
     features = random.normal(size=(1000, 100, 4))
@@ -127,7 +143,10 @@ def inside_jit():
             (random.weibull(2, (1000, 50)),),
         ),
     }
-    for wrap, title in ((lambda f: f, "argmin under jit"), (jax.vmap, "argmin vmapped over 1,000")):
+    for wrap, title in (
+        (lambda f: f, "tiny argmin under jit"),
+        (jax.vmap, "argmin vmapped over 1,000"),
+    ):
         ratios = []
         for name, (cost, start, args) in cases.items():
             start, args = (

@@ -14,6 +14,7 @@ from jaxgd.methods.tolerance import digits, extent, overshoot, shortfall, travel
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective, value
 
+NEARBY = 100  # tolerances; a lower point there shows that this one is no minimum
 MAX_PROBED = 8  # doubtful directions; each may take 40 evaluations
 
 
@@ -53,9 +54,10 @@ def examine(
         limits = np.finfo(objective.traits.precision)
         if local.cost < -(float(limits.max) ** 0.9):  # only overflow has stopped the fall
             return replace(finding, kind=Kind.UNBOUNDED, involved=(int(np.abs(x).argmax()),))
-        if not thorough and left.max() > 1 and not objective.traits.kinked:
+        prober = Prober(objective, x, local, start)
+        if not thorough and _is_plainly_short(prober, float(left.max())):
             return finding
-        finding = _smooth_verdict(Prober(objective, x, local, start), finding)
+        finding = _smooth_verdict(prober, finding)
         has_underflowed = abs(local.cost) < float(limits.tiny) ** 0.8 and objective.traits.fading
         if finding.kind == Kind.SHORT and has_underflowed:
             return Finding(Kind.PLATEAU, x, local, left, involved=_involved(local.step, local))
@@ -63,6 +65,16 @@ def examine(
         if may_be_kink and not local.rough and is_minimum_at_kink(objective, x, start, local.cost):
             return Finding(Kind.MINIMUM, x, local, left, at_kink=True)
         return finding
+
+
+def _is_plainly_short(prober: Prober, left: float) -> bool:
+    """At a kink the step may be long even at the minimum, so the cost must be seen to fall."""
+    if not prober.objective.traits.kinked:
+        return left > 1
+    if not NEARBY < left < np.inf:
+        return False
+    x = prober.moved(prober.local.step * NEARBY / left)
+    return prober.cost(x) < prober.local.cost - prober.noise(x)
 
 
 def _left(objective: Objective, x: np.ndarray, start: np.ndarray, local: Local) -> np.ndarray:
