@@ -6,33 +6,24 @@ the same on any loop whose operations and sizes that kernel can take.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxgd.problem.kernels import SHORT_SUM
 from jaxgd.problem.program import Program, flattened, nested
 from jaxgd.problem.rows import ELEMENTWISE, REARRANGING, REDUCING
 
 # XLA hands matrix products, and sums of 4,096 numbers, to libraries that such a kernel cannot call.
 MAX_NUMBERS = 2048
+MAX_LONG_SUMS = 16  # that were not folded; each takes the compiler 0.05 s in such a kernel
 LOOPS = {"scan", "while", "cond", "custom_jvp_call", "dynamic_update_slice"}
 OTHERS = {
-    "reshape",
-    "concatenate",
-    "split",
-    "pad",
-    "iota",
-    "rev",
-    "reduce_or",
-    "reduce_and",
-    "argmax",
-    "dynamic_slice",
-    "optimization_barrier",
-    "bitcast_convert_type",
-    "shift_left",
-    "shift_right_arithmetic",
+    *("reshape", "concatenate", "split", "pad", "iota", "rev", "dynamic_slice"),
+    *("reduce_or", "reduce_and", "argmax", "optimization_barrier"),
+    *("bitcast_convert_type", "shift_left", "shift_right_arithmetic"),
 }
 COMPUTING = ELEMENTWISE | REARRANGING | REDUCING | OTHERS
 
@@ -58,12 +49,18 @@ def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _fits(program: Program) -> bool:
-    def is_small(slot: int) -> bool:
-        return math.prod(program.avals[slot].shape) <= MAX_NUMBERS
+    ops = list(_computing(program))
+    long_sums = sum(name == "reduce_sum" and size > SHORT_SUM for name, size in ops)
+    is_plain = all(name in COMPUTING and size <= MAX_NUMBERS for name, size in ops)
+    return is_plain and long_sums <= MAX_LONG_SUMS
 
-    return all(
-        all(map(_fits, nested(op)))
-        if op.name in LOOPS
-        else op.name in COMPUTING and all(map(is_small, (*op.inputs, *op.outputs)))
-        for op in program.ops
-    )
+
+def _computing(program: Program) -> Iterator[tuple[str, int]]:
+    """The name of each operation, those in loops included, and the size of its largest array."""
+    for op in program.ops:
+        if op.name in LOOPS:
+            for inner in nested(op):
+                yield from _computing(inner)
+        else:
+            shapes = [program.avals[slot].shape for slot in (*op.inputs, *op.outputs)]
+            yield op.name, max(map(math.prod, shapes), default=0)

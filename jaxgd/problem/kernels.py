@@ -6,7 +6,7 @@ Each gives the plain operation's result to rounding.
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,34 +22,45 @@ from jaxgd.problem.rows import ELEMENTWISE
 VECTOR = 16  # numbers; fewer are not worth any of this
 SHORT_SUM = 32  # up to here XLA vectorises a sum by itself
 LONGEST_FOLDED = 4096  # XLA has a good library for longer sums
+MOST_FOLDED = 12_000  # numbers in all of a program's sums; more would take seconds to compile
 # Before jax 0.12, a logarithm is not vectorised, and fusion ignores a barrier.
 IS_OLD_XLA = jax.__version_info__ < (0, 12)
 
-# In multiplications; other functions cost more than any of these. A value with several readers is
-# stored if it costs more than KEEP.
+# Costs are in multiplications. A value with several readers is stored if it costs more than KEEP.
 COSTS = {"div": 8, "sqrt": 12, "rsqrt": 12, "convert_element_type": 0, "slice": 4, "exp": 24}
 CHEAP = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "integer_pow", "square"}
 CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "squeeze"}
+DEAR = 100  # any other function
 KEEP, KEEP_IN_MEMORY = 12, 50
 CACHED = 2**14  # numbers; a larger array is stored in slower memory
 
 
 def run_ops(
-    ops: Sequence[Op], values: dict[int, Array], resized: Any = None, later: Sequence[Op] = ()
+    ops: Sequence[Op],
+    values: dict[int, Array],
+    resized: Callable[[Op], dict[str, Any]] = lambda _: {},
+    later: Sequence[Op] = (),
 ) -> None:
     """Add the results of `ops` to `values`. `resized(op)` gives any changes to its parameters.
 
-    XLA would compute a value anew for each sum that needs it, so costly ones get a barrier.
+    XLA computes a value anew for each reader, here or `later`, so the costly ones are stored.
     """
     readers = collections.Counter(slot for op in (*ops, *later) for slot in set(op.inputs))
+    longest_folded = min(MOST_FOLDED // max(sum(map(_is_total, ops)), 1), LONGEST_FOLDED)
     owed: dict[int, int] = {}
     for op in ops:
-        results = _quickest(op, [values[s] for s in op.inputs], resized(op) if resized else {})
+        inputs = [values[slot] for slot in op.inputs]
+        if (
+            _is_total(op)
+            and np.ndim(inputs[0]) == 1
+            and SHORT_SUM < len(inputs[0]) <= longest_folded
+        ):
+            is_costly = owed.get(op.inputs[0], 0) > KEEP_IN_MEMORY
+            results = [_folded_sum(_stored(op, inputs[0]) if is_costly else inputs[0])]
+        else:
+            results = _with_quick_log(op, inputs) or op(*inputs, **resized(op))
         if op.name in ELEMENTWISE | {"slice", "squeeze"} and results[0].size >= VECTOR:
-            (out,), own = (
-                op.outputs,
-                1 if op.name in CHEAP else COSTS.get(op.name, 2 * KEEP_IN_MEMORY),
-            )
+            (out,), own = op.outputs, 1 if op.name in CHEAP else COSTS.get(op.name, DEAR)
             owed[out] = own + sum(owed.get(slot, 0) for slot in set(op.inputs))
             limit = KEEP if results[0].size <= CACHED else KEEP_IN_MEMORY
             if owed[out] > limit and readers[out] > 1 and results[0].dtype != bool:
@@ -57,19 +68,17 @@ def run_ops(
         values.update(zip(op.outputs, results))
 
 
-def _quickest(op: Op, inputs: list[Array], changes: dict[str, Any]) -> list[Array]:
-    first: Array = inputs[0] if inputs else None
-    size = max(map(np.size, inputs), default=0)
-    if size >= VECTOR and getattr(first, "dtype", None) in (np.float32, np.float64):
-        is_double = first.dtype == np.float64
-        match op.name:
-            case "reduce_sum" if first.ndim == 1 and op.params["axes"] and size <= LONGEST_FOLDED:
-                return [_folded_sum(first)]
-            case "log" if is_double and IS_OLD_XLA:
-                return [_log(first)]
-            case "log1p" if is_double and IS_OLD_XLA:
-                return [_log(1 + first, first)]
-    return op(*inputs, **changes)
+def _is_total(op: Op) -> bool:
+    return op.name == "reduce_sum" and tuple(op.params["axes"]) == (0,)
+
+
+def _with_quick_log(op: Op, inputs: list[Array]) -> list[Array] | None:
+    if not IS_OLD_XLA or op.name not in ("log", "log1p"):
+        return None
+    (x,) = inputs
+    if x.dtype != np.float64 or x.size < VECTOR:
+        return None
+    return [_log(x) if op.name == "log" else _log(1 + x, x)]
 
 
 def _stored(op: Op, value: Array) -> Array:

@@ -52,7 +52,10 @@ def grid_search(
 
     cheaper = reduced(objective, problem.start, math.prod(shape), anywhere=True)
     flat_axes = [axis.ravel().astype(layout.dtype) for axis in axes]
-    costs = _evaluate(cheaper or objective, flat_axes, progress)
+    # Short rows are summed faster across many cells at once than in the forms tuned for one.
+    costs = _evaluate(
+        cheaper or (objective if objective.rows else objective.as_written()), flat_axes, progress
+    )
     best = int(costs.argmin())
     if np.isnan(costs[best]):
         best = int(np.argmax(costs == np.fmin.reduce(costs)))

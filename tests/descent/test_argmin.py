@@ -96,3 +96,14 @@ def test_it_nests_inside_another_minimisation():
         return (jaxgd.argmin(lambda p: jnp.exp(p) - k * p, 0) - 1) ** 2
 
     assert jaxgd.minimize(outer, 2).params == approx(np.e)
+
+
+def test_nested_vmaps_and_their_gradients_match_the_closed_form():
+    def log_mean(x):
+        return jaxgd.argmin(lambda p, x: jnp.mean(jnp.exp(p) - x * p), 0.0, (x,))
+
+    x = np.random.default_rng(0).uniform(1, 2, (2, 3, 50))
+    nested = jax.vmap(jax.vmap(log_mean))
+    assert jax.jit(nested)(x) == approx(np.log(x.mean(2)))
+    slopes = jax.grad(lambda x: nested(x).sum())(x)
+    assert np.asarray(slopes) == approx(np.ones_like(x) / x.sum(2, keepdims=True))

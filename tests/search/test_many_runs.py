@@ -58,3 +58,12 @@ def test_runs_that_need_a_second_method_get_it():
 
 def test_minima_far_from_the_origin_stay_distinct():
     assert len(jaxgd.multistart(jnp.cos, 1e6 + np.array([3, 3.5, 10, 16])).minima) == 3
+
+
+def test_starts_that_take_different_methods_reach_the_same_minimum():
+    features = np.random.default_rng(0).normal(size=(8000, 40))
+    y = features.sum(1)
+    starts = [np.zeros(40), np.full(40, 1.01), np.full(40, 0.99)]
+    best = jaxgd.multistart(lambda p: jnp.mean(jnp.log1p((features @ p - y) ** 2)), starts)
+    assert {run.method.endswith("Newton") for run in best.runs} == {True, False}
+    assert np.array([run.params for run in best.runs]) == approx(np.ones((3, 40)))
