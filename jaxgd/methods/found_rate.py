@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd.methods.contract import State
+from jaxgd.methods.linear import inner
 from jaxgd.methods.secant import SecantMethod
 from jaxgd.problem.arrays import Array
 
@@ -33,7 +34,7 @@ class FoundRate(SecantMethod):
     def update(
         self, model: Array, learnt: Array, moved: Array, change: Array, valid: Array
     ) -> Array:
-        return jnp.where(valid, jnp.vdot(moved, change) / jnp.vdot(change, change), model)
+        return jnp.where(valid, inner(moved, change) / inner(change, change), model)
 
     def learning_rate(self, state: State) -> float:
         return float(state.memory.model)

@@ -18,7 +18,7 @@ class OptaxMethod(Method):
     """The optimiser's two functions, traced as a cost is, so an equal one compiles nothing."""
 
     traced_init: Traced
-    traced_step: Traced
+    traced_update: Traced
     rate: Array
     name: str = jax.tree.static()
 
@@ -28,9 +28,10 @@ class OptaxMethod(Method):
         return State(x, memory=self.traced_init(*jax.tree.leaves((self.rate, x))))
 
     def step(self, objective: Any, state: State) -> tuple[State, Array]:
-        inputs = jax.tree.leaves((self.rate, objective, state.x, state.memory))
-        cost, x, *memory = self.traced_step(*inputs)
-        return state._replace(x=x, memory=memory), cost
+        cost, gradient = objective.value_and_grad(state.x)
+        inputs = jax.tree.leaves((self.rate, objective, state.x, cost, gradient, state.memory))
+        change, *memory = self.traced_update(*inputs)
+        return state._replace(x=objective.clip(state.x + change), memory=memory), cost
 
     def learning_rate(self, state: State) -> float | None:
         return None if self.rate is None else float(self.rate)
@@ -50,12 +51,13 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
     def init(rate: Array, x: Array) -> Any:
         return make(rate).init(layout.tree(x))
 
-    def step(rate: Array, objective: Any, x: Array, memory: Any) -> tuple[Array, Array, Any]:
+    def update(
+        rate: Array, objective: Any, x: Array, cost: Array, slope: Array, memory: Any
+    ) -> tuple[Array, Any]:
         def value_fn(params: Any) -> Array:
             return objective.plain_value(objective.clip(layout.vector(params, "params")))
 
-        cost, flat_gradient = objective.value_and_grad(x)
-        params, gradient = layout.tree(x), layout.tree(flat_gradient)
+        params, gradient = layout.tree(x), layout.tree(slope)
         optimiser = make(rate)
         if isinstance(optimiser, optax.GradientTransformation):
             optimiser = optax.with_extra_args_support(optimiser)
@@ -63,9 +65,10 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
             gradient, memory, params, value=cost, grad=gradient, value_fn=value_fn
         )
         new = jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), new, memory)
-        return cost, objective.clip(x + layout.vector(updates, "The optimiser's update")), new
+        return layout.vector(updates, "The optimiser's update"), new
 
     init_program, init_data, memory = trace(init, rate, x)
-    step_program, step_data, _ = trace(step, rate, objective, x, memory)
-    traced = Traced(tuple(init_data), init_program), Traced(tuple(step_data), step_program)
+    cost = jax.ShapeDtypeStruct((), objective.cost_dtype)
+    program, data, _ = trace(update, rate, objective, x, cost, x, memory)
+    traced = Traced(tuple(init_data), init_program), Traced(tuple(data), program)
     return OptaxMethod(*traced, rate, "optax")

@@ -128,6 +128,11 @@ class Objective:
         return float(jnp.finfo(self.traits.precision).eps)
 
     @property
+    def cost_dtype(self) -> np.dtype:
+        program = self.function.program
+        return program.avals[program.outputs[0]].dtype
+
+    @property
     def work(self) -> int:
         return self.traits.work
 

@@ -52,6 +52,10 @@ class Quadratic:
         return x if self.bounds is None else self.bounds.clip(x)
 
     @property
+    def cost_dtype(self) -> np.dtype:
+        return np.result_type(self.cost.dtype, self.gradient.dtype)
+
+    @property
     def width(self) -> int:
         return self.layout.size**2
 

@@ -46,3 +46,16 @@ def test_a_later_nan_keeps_the_best_point_and_names_the_operation():
         )
     assert run.status == "not_finite"
     assert run.cost == approx(run.history.cost.min())
+
+
+def test_an_equal_cost_on_another_line_is_blamed_on_its_own():
+    def first(p, x):
+        return jnp.sum(x / p)
+
+    def second(p, x):
+        return jnp.sum(x / p)
+
+    for cost in (first, second):
+        line = cost.__code__.co_firstlineno + 1
+        with pytest.raises(ValueError, match=rf"`div` of 1 and 0 gives inf.*\b{line}\b"):
+            jaxgd.minimize(cost, 0, (np.ones(50),))
