@@ -61,6 +61,7 @@ def main():
         lambda: jaxgd.sweep(line, START, data, learning_rates=rates, steps=STEPS),
         lambda: many(rates, START, *data),
         5,
+        seconds=5,  # the system takes very uneven times to map its 150 MB
     )
     grids(data)
 

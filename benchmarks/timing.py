@@ -31,9 +31,9 @@ def report(work, peer, ours, theirs, target=None):
     return ratio
 
 
-def compare(work, peer, ours, theirs, target=None, scale=1):
+def compare(work, peer, ours, theirs, target=None, scale=1, seconds=1.0):
     """`scale` multiplies the time of a peer that was given only part of the work."""
-    ours_time, their_time = best(ours, theirs)
+    ours_time, their_time = best(ours, theirs, seconds=seconds)
     return report(work, peer, ours_time, their_time * scale, target)
 
 
