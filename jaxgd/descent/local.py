@@ -57,7 +57,7 @@ def from_hessian(objective: Objective, x: np.ndarray) -> Local:
     gradient, held = _free_part(objective, x, gradient)
     if not (np.isfinite(cost) and np.isfinite(gradient).all()):
         return _unusable(float(cost), gradient, held)
-    hessian = np.nan_to_num(hessian.astype(float), nan=0, posinf=0, neginf=0)
+    hessian = np.where(np.isfinite(hessian), hessian, 0).astype(float)
     hessian = hessian / 2 + hessian.T / 2
     stiffness = np.where(held, 0, np.abs(np.diag(hessian)))
     # An entry that has no curvature of its own may still be coupled, as in x * y.

@@ -68,6 +68,8 @@ def to_array(value: Any, name: str, masked_as_nan: bool = False) -> Array:
 def to_floats(value: Any, name: str, masked_as_nan: bool = False) -> Array:
     """Like `to_array`, with integers as the default float and half precision as float32."""
     array = to_array(value, name, masked_as_nan)
+    if array.dtype == default_float():
+        return array
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array.astype(default_float())
     dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(array.dtype, jnp.float32))

@@ -124,7 +124,7 @@ def place(tree: Any, home: Home) -> Any:
 def to_host(tree: Any) -> Any:
     """The arrays as NumPy's, with one wait for all. On a CPU this beats `jax.device_get`."""
     leaves, treedef = jax.tree.flatten(tree)
-    for leaf in filter(_is_concrete, leaves):
+    for leaf in () if jax.default_backend() == "cpu" else filter(_is_concrete, leaves):
         leaf.copy_to_host_async()
     return jax.tree.unflatten(treedef, map(np.asarray, leaves))
 

@@ -42,7 +42,7 @@ def without_overflow(traced: Traced) -> Traced:
 
 
 def _is_integer(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.integer)
+    return getattr(aval.dtype, "kind", "") in ("i", "u")
 
 
 def _may_wrap(op: Op, program: Program) -> bool:

@@ -50,13 +50,9 @@ def run_ops(
     owed: dict[int, int] = {}
     for op in ops:
         inputs = [values[slot] for slot in op.inputs]
-        if (
-            _is_total(op)
-            and np.ndim(inputs[0]) == 1
-            and SHORT_SUM < len(inputs[0]) <= longest_folded
-        ):
-            is_costly = owed.get(op.inputs[0], 0) > KEEP_IN_MEMORY
-            results = [_folded_sum(_stored(op, inputs[0]) if is_costly else inputs[0])]
+        length = len(inputs[0]) if _is_total(op) and np.ndim(inputs[0]) == 1 else 0
+        if SHORT_SUM < length <= longest_folded:
+            results = [_folded_sum(inputs[0])]
         else:
             results = _with_quick_log(op, inputs) or op(*inputs, **resized(op))
         if op.name in ELEMENTWISE | {"slice", "squeeze"} and results[0].size >= VECTOR:

@@ -1,6 +1,8 @@
 """The user's parameters, a pytree, as the one vector that methods work on."""
 
+import bisect
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -28,12 +30,12 @@ class Layout:
     labels: tuple[str, ...] | None = field(default=None, compare=False)
 
     @functools.cached_property
-    def offsets(self) -> np.ndarray:
-        return np.cumsum([0, *map(math.prod, self.shapes)])
+    def offsets(self) -> tuple[int, ...]:
+        return (0, *itertools.accumulate(map(math.prod, self.shapes)))
 
     @property
     def size(self) -> int:
-        return int(self.offsets[-1])
+        return self.offsets[-1]
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -94,7 +96,7 @@ class Layout:
     def name(self, index: int) -> str:
         if self.labels is not None:
             return self.labels[index]
-        leaf = int(np.searchsorted(self.offsets, index, side="right")) - 1
+        leaf = bisect.bisect(self.offsets, index) - 1
         position = np.unravel_index(index - self.offsets[leaf], self.shapes[leaf])
         return trees.entry_name(self.leaf_names[leaf], tuple(map(int, position)))
 
