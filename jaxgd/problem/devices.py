@@ -16,6 +16,8 @@ from jaxgd.problem.arrays import Array, to_array
 Home = Sharding | None
 
 SMALL_BYTES = 4096  # a CPU copies this much on every call faster than it can be placed once
+HUGE_BYTES = 2**25  # from here on, malloc maps fresh memory for each array
+ALIGNMENT = 64  # bytes
 
 
 def home_of(arrays: Iterable[Any], device: Any = None) -> Home:
@@ -115,10 +117,20 @@ def place(tree: Any, home: Home) -> Any:
         if _is_concrete(array):
             stays = home is None or array.sharding.device_set == home.device_set
             return array if stays else jax.device_put(array, home)
-        is_large = isinstance(array, np.ndarray) and array.nbytes > small
-        return jax.device_put(array, home) if is_large else array
+        if not isinstance(array, np.ndarray) or array.nbytes <= small:
+            return array
+        is_huge = array.nbytes >= HUGE_BYTES and is_one_cpu(home)
+        return jax.device_put(_aligned_copy(array) if is_huge else array, home)
 
     return jax.tree.map(move, tree)
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    """One that the CPU device adopts as it is. NumPy's large pages fill far faster than XLA's."""
+    room = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room.data, -room.ctypes.data % ALIGNMENT)
+    copy[...] = array
+    return copy
 
 
 def to_host(tree: Any) -> Any:

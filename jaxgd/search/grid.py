@@ -21,6 +21,7 @@ from jaxgd.results import Surface, trees
 MAX_CELLS = 500_000_000  # 4 GB of costs
 CALL_CELLS = 2**18  # to one compiled call, whose output then stays in the cache
 CALL_WORK = 2**28  # numbers computed in one call: about a tenth of a second, for Ctrl-C
+IN_BLOCKS = 8  # times as much gets done in that time, where many cells share each block of rows
 CPU_BATCH, GPU_BATCH = 2**16, 2**24  # numbers in the largest array of one vmapped batch
 
 
@@ -108,7 +109,9 @@ def _refuse_huge(shape: Any) -> None:
 def _evaluate(objective: Any, axes: list[np.ndarray], progress: bool | None) -> np.ndarray:
     total, home = math.prod(map(len, axes)), devices.batch_home(objective.home)
     parts = devices.batch_parts(home)
-    most = min(-(-total // parts), CALL_CELLS, CALL_WORK // objective.work + 1)
+    work = objective.work // (IN_BLOCKS if objective.path == "blocks" else 1) + 1
+    most = min(CALL_CELLS, CALL_WORK // work + 1)
+    most = math.ceil(total / parts / math.ceil(total / parts / most))  # in equal calls
     numbers = CPU_BATCH if devices.on_cpu(home) else GPU_BATCH
     batch = min(most, max(numbers // objective.width, 1))
     shape = len(axes), parts * -(-most // batch), batch

@@ -190,3 +190,12 @@ def test_pandas_labels_are_respected():
         jaxgd.minimize(line, START, (x, x[::-1]))
     with pytest.raises(ValueError, match="to_numpy"):
         jaxgd.minimize(lambda p: jnp.sum(p * x) ** 2, 1)
+
+
+def test_a_huge_matrix_in_column_order_is_copied_whole():
+    x = np.random.default_rng(0).normal(size=(2, 2_200_000)).T
+    fit = jaxgd.regress(x, x @ [2, -3] + 1)
+    first = x[0].copy()
+    x[:] = 0
+    assert list(fit.params.values()) == approx([1, 2, -3])
+    assert fit.x[0].tolist() == first.tolist()
