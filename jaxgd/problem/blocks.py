@@ -26,7 +26,6 @@ MATRIX_BLOCK = 2**20  # numbers; matrix products need this many to run at full s
 FEW_CORES = 2  # up to here, one core on small blocks beats all on large ones
 # These take so long that sharing them among cores matters more than the cache does.
 SLOW = {"sin", "cos", "tan", "erf", "erfc", "lgamma", "pow"}
-DEFER = SMALL_BLOCK
 NARROW = 8  # numbers a row
 EXTREMES: dict[str, Any] = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum}
 ACROSS_DEVICES: dict[str, Any] = {"reduce_max": lax.pmax, "reduce_min": lax.pmin}
@@ -147,7 +146,7 @@ class _Sweep:
 
     def _is_deferred(self, op: Op) -> bool:
         """XLA adds vectors far faster than it reduces them, so narrow sums are reduced last."""
-        is_cached = op.name == "reduce_sum" and self.block <= DEFER
+        is_cached = op.name == "reduce_sum" and self.block <= SMALL_BLOCK
         return is_cached and self.widths[op.inputs[0]] <= NARROW
 
     def _block_size(self) -> int:
