@@ -79,16 +79,14 @@ def splits_only_rows(home: Home, arrays: Iterable[Any], rows: int) -> bool:
     """Whether each device of `home` holds an equal part of the rows, and all of everything else."""
     if (mesh := mesh_of(home)) is None:
         return True
-    return (
-        len(mesh.axis_names) == 1
-        and all(
-            array.sharding.shard_shape(array.shape)
-            == tuple(n / mesh.size if n == rows else n for n in array.shape)
-            for array in arrays
-            if _is_concrete(array) and not array.sharding.is_fully_replicated
-        )
-        and not rows % mesh.size
-    )
+    if len(mesh.axis_names) > 1 or rows % mesh.size:
+        return False
+
+    def is_by_rows(array: Array) -> bool:
+        part = tuple(n // mesh.size if n == rows else n for n in array.shape)
+        return array.sharding.shard_shape(array.shape) in (part, array.shape)
+
+    return all(map(is_by_rows, filter(_is_concrete, arrays)))
 
 
 def is_one_cpu(home: Home) -> bool:
