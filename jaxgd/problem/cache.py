@@ -6,9 +6,7 @@ from typing import Any
 
 import jax
 
-# About 25 different costs. An executable takes up to some 600 memory maps, and a Linux process that
-# needs more than 65,530 aborts.
-MAX_COMPILED = 96
+MAX_COMPILED = 256  # about 60 different costs; an executable takes a few megabytes
 
 FAST = (("xla_cpu_prefer_vector_width", 512),)  # XLA stops at 256 bits unless asked
 QUICK = (("xla_backend_optimization_level", 0),)  # halves the compile of what runs only briefly

@@ -19,6 +19,8 @@ from jaxgd.problem.rows import ELEMENTWISE, REARRANGING, REDUCING
 # XLA hands matrix products, and sums of 4,096 numbers, to libraries that such a kernel cannot call.
 MAX_NUMBERS = 2048
 MAX_LONG_SUMS = 16  # that were not folded; each takes the compiler 0.05 s in such a kernel
+# The XLA of jax 0.11 aborts the process on some such kernels.
+IS_SAFE = jax.__version_info__[:2] != (0, 11)
 LOOPS = {"scan", "while", "cond", "custom_jvp_call", "dynamic_update_slice"}
 OTHERS = {
     *("reshape", "concatenate", "split", "pad", "iota", "rev", "dynamic_slice"),
@@ -43,7 +45,7 @@ def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
         with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
             return jax.jit(plain)(*inputs)
 
-    run = kernel if _fits(flattened(jaxpr)) else plain
+    run = kernel if IS_SAFE and _fits(flattened(jaxpr)) else plain
     results = run(jaxpr.consts, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
