@@ -122,11 +122,9 @@ class _Work:
         status[:], message[:] = Status.CONVERGED, "Converged."
         message[self.at_bound] = "Converged, with a parameter at a bound."
         status[blank], message[blank] = Status.INTERRUPTED, "Not reached."
-        for index, ending in self.endings.items():
-            (status[index], message[index]), converged[index] = (
-                ending,
-                ending[0] == Status.CONVERGED,
-            )
+        for index, (ending, reason) in self.endings.items():
+            status[index], message[index] = ending, reason
+            converged[index] = ending == Status.CONVERGED
         trees = {name: shown.tree(self.numbers[name]) for name in ("params", "stderr")}
         return Fits(
             **self.numbers | trees,

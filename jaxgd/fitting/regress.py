@@ -137,6 +137,7 @@ def _has_constant(fit: Fit, model: Model, start: np.ndarray, options: Options) -
 def _read_rows(x: Any, y: Any, weights: Any) -> tuple[Observations, np.ndarray | None]:
     """The observations, and which rows they are if a weight of 0 leaves some out."""
     given, y = y, read_values(y, "y")
+    given = given if isinstance(given, jax.Array) else y  # only JAX's says where to run
     rows = {len(leaf) for leaf in jax.tree.leaves(x)}
     if y.ndim != 1 or rows != {len(y)}:
         raise InputError(

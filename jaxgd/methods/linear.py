@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.fusion import MAX_NUMBERS
 
-SHORT = 2048  # entries of a vector in a loop that can be one kernel
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
 
 
@@ -62,7 +62,7 @@ def inner(a: Array, b: Array) -> Array:
     """a·b, as a plain sum that XLA can keep in a small loop's kernel."""
     total = jnp.sum(a * b)
     # XLA would give a long sum to a library along with its readers, which run far slower there.
-    return total if a.size <= SHORT else lax.optimization_barrier(total)
+    return total if a.size <= MAX_NUMBERS else lax.optimization_barrier(total)
 
 
 def diagonal(matrix: Array) -> Array:

@@ -99,16 +99,17 @@ class _Sweep:
             return [op(*inputs)[0] for op, inputs in zip(reductions, operands)]
 
         def add_block(index: Any, totals: list[Any]) -> list[Any]:
-            parts = zip(reductions, totals, self._terms(values, block, index))
+            parts = zip(reductions, totals, self._terms(values, index))
             return [EXTREMES.get(op.name, jnp.add)(total, term) for op, total, term in parts]
 
         # Counting the first block twice changes no extreme. XLA drops the other terms.
-        first = zip(reductions, self._terms(values, block, jnp.asarray(0)))
+        first = zip(reductions, self._terms(values, jnp.asarray(0)))
         empty = [term if op.name in EXTREMES else jnp.zeros_like(term) for op, term in first]
         totals = lax.fori_loop(0, -(-self.own // block), add_block, empty)
         return [op(t)[0] if self._is_deferred(op) else t for op, t in zip(reductions, totals)]
 
-    def _terms(self, values: dict[int, Any], block: int, index: Any) -> list[Any]:
+    def _terms(self, values: dict[int, Any], index: Any) -> list[Any]:
+        block = self.block
         start = jnp.minimum(index * block, self.own - block)
 
         def term(op: Op, inputs: list[Any]) -> Any:
