@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxgd.problem.kernels import SHORT_SUM
@@ -19,8 +20,6 @@ from jaxgd.problem.rows import ELEMENTWISE, REARRANGING, REDUCING
 # XLA hands matrix products, and sums of 4,096 numbers, to libraries that such a kernel cannot call.
 MAX_NUMBERS = 2048
 MAX_LONG_SUMS = 16  # that were not folded; each takes the compiler 0.05 s in such a kernel
-# The XLA of jax 0.11 aborts the process on some such kernels.
-IS_SAFE = jax.__version_info__[:2] != (0, 11)
 LOOPS = {"scan", "while", "cond", "custom_jvp_call", "dynamic_update_slice"}
 OTHERS = {
     *("reshape", "concatenate", "split", "pad", "iota", "rev", "dynamic_slice"),
@@ -40,12 +39,17 @@ def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     def plain(constants: list[Any], *inputs: Any) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *inputs)
 
+    def reading_all(*inputs: Any) -> tuple[list[Any], Any]:
+        # Before jax 0.12, XLA aborts the process on a kernel that has no use for one of its inputs.
+        return lax.optimization_barrier((plain(*inputs), inputs))
+
     @jax.custom_batching.sequential_vmap
     def kernel(*inputs: Any) -> list[Any]:
-        with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-            return jax.jit(plain)(*inputs)
+        call = jax.jit(reading_all)(*inputs)
+        call = set_xla_metadata(call, xla_cpu_small_call="true", inlineable="false")
+        return lax.optimization_barrier(call)[0]
 
-    run = kernel if IS_SAFE and _fits(flattened(jaxpr)) else plain
+    run = kernel if _fits(flattened(jaxpr)) else plain
     results = run(jaxpr.consts, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

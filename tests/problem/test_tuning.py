@@ -100,3 +100,12 @@ def test_a_quotient_that_is_rounded_down_is_that_of_plain_jax():
     x, widths = np.full(64, 49.0), np.array([7.0, 49.0])
     expected = jax.jit(jax.vmap(cost, (0, None)))(widths, x)
     assert jaxgd.grid_search(cost, widths, (x,)).costs.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("solve", [jaxgd.argmin, lambda *a: jaxgd.minimize(*a).params])
+def test_data_that_the_compiler_finds_it_can_drop_does_no_harm(solve):
+    def cost(p, x, flags):
+        return jnp.mean(jnp.cosh(p - jnp.where(flags | True, x, 0)))
+
+    x = np.array([1.0, 2.0, 3.0])
+    assert solve(cost, 0.0, (x, x > 1)) == approx(2)
