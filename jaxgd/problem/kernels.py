@@ -27,9 +27,10 @@ MOST_FOLDED = 12_000  # numbers in all of a program's sums; more would take seco
 IS_OLD_XLA = jax.__version_info__ < (0, 12)
 
 # Costs are in multiplications. A value with several readers is stored if it costs more than KEEP.
-COSTS = {"div": 8, "sqrt": 12, "rsqrt": 12, "convert_element_type": 0, "slice": 4, "exp": 24}
+COSTS = {"div": 13, "sqrt": 16, "rsqrt": 16, "convert_element_type": 0, "slice": 4, "exp": 24}
 CHEAP = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "integer_pow", "square"}
 CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "squeeze"}
+REREADING = {"broadcast_in_dim", "dot_general"}  # each of these counts as several readers
 DEAR = 100  # any other function
 KEEP, KEEP_IN_MEMORY = 12, 50
 CACHED = 2**14  # numbers; a larger array is stored in slower memory
@@ -40,14 +41,16 @@ def run_ops(
     values: dict[int, Array],
     resized: Callable[[Op], dict[str, Any]] = lambda _: {},
     later: Sequence[Op] = (),
-) -> None:
+) -> list[Array]:
     """Add the results of `ops` to `values`. `resized(op)` gives any changes to its parameters.
 
     XLA computes a value anew for each reader, here or `later`, so the costly ones are stored.
     """
     readers = collections.Counter(slot for op in (*ops, *later) for slot in set(op.inputs))
+    readers.update(slot for op in (*ops, *later) if op.name in REREADING for slot in op.inputs)
     longest_folded = min(MOST_FOLDED // max(sum(map(_is_total, ops)), 1), LONGEST_FOLDED)
     owed: dict[int, int] = {}
+    stored = []
     for op in ops:
         inputs = [values[slot] for slot in op.inputs]
         length = len(inputs[0]) if _is_total(op) and np.ndim(inputs[0]) == 1 else 0
@@ -61,7 +64,9 @@ def run_ops(
             limit = KEEP if results[0].size <= CACHED else KEEP_IN_MEMORY
             if owed[out] > limit and readers[out] > 1 and results[0].dtype != bool:
                 results, owed[out] = [_stored(op, results[0])], 0
+                stored += results
         values.update(zip(op.outputs, results))
+    return stored
 
 
 def _is_total(op: Op) -> bool:

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import SMALL_BLOCK, Rows
+from jaxgd.problem.blocking import CACHED_BLOCK
+from jaxgd.problem.blocks import Rows
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.cache import FAST, QUICK, run_compiled
 from jaxgd.problem.columns import LONGEST_AXIS, split_narrow
@@ -140,7 +141,7 @@ class Objective:
     def width(self) -> int:
         """The size of the largest array that one evaluation holds."""
         widest = self.traits.widest
-        return max(widest // self.rows, 1) * SMALL_BLOCK if self.rows else widest
+        return max(widest // self.rows, 1) * CACHED_BLOCK if self.rows else widest
 
     @property
     def is_light(self) -> bool:

@@ -9,6 +9,7 @@ import jax
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.blocks import Rows, run_in_blocks
 from jaxgd.problem.columns import LONGEST_AXIS, by_columns, is_narrow
+from jaxgd.problem.fusion import suits_a_kernel
 from jaxgd.problem.kernels import run_ops, with_quick_powers
 from jaxgd.problem.program import Program, trace
 
@@ -31,6 +32,7 @@ def tuned(
     length = rows.length or _longest_axis(program)
     # On many rows, a product reads a matrix faster than its columns can be picked out.
     has_matrix = any(rows.length in a.shape and a.size > length for a in program.input_shapes())
+    has_matrix &= all(suits_a_kernel(op, program) for op in program.ops if op.name == "dot_general")
     if is_narrow(program, length) and not has_matrix:
         program, inputs, _ = trace(functools.partial(by_columns, program, length, inputs, split))
     values = program.slots(inputs)

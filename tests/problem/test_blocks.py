@@ -49,8 +49,42 @@ def test_grids_and_sweeps_agree_with_numpy_on_many_rows():
     def cost(p, x):
         return jnp.mean(jnp.cosh(p - x))
 
-    axis = np.linspace(0, 1, 7)
+    axis = np.linspace(0, 1, 37)
     surface = jaxgd.grid_search(cost, axis, (x,))
     assert surface.costs == approx(np.cosh(axis[:, None] - x).mean(1), rel=1e-12)
     runs = jaxgd.sweep(cost, 0, (x,), learning_rates=[0.1, 0.5], steps=1)
     assert [run.params for run in runs] == approx(np.sinh(x).mean() * np.array([0.1, 0.5]))
+
+
+@pytest.mark.parametrize("rows", [2049, 3500])
+def test_constants_in_a_cost_on_many_rows_do_no_harm(rows):
+    x = np.linspace(-1, 3, rows)
+    run = jaxgd.minimize(lambda p: jnp.mean(jnp.log1p((p - x) ** 2.0)), 0.8)
+    assert run.params == approx(1)
+
+
+SPREAD = {
+    "sums": lambda p, x, m: jnp.mean((p[0] * jnp.exp(-p[1] * x) + p[2] - x) ** 2),
+    "extremes": lambda p, x, m: (
+        jnp.max(p[0] * x) * jnp.min(jnp.exp(x * p[1])) * (x * 9).astype(int).max()
+    ),
+    "counts": lambda p, x, m: jnp.sum(jnp.cosh(p[0] * x)) / jnp.sum(x > 0.5),
+    "matrix": lambda p, x, m: jnp.mean(jnp.exp(m @ p) - x * (m @ p)),
+}
+
+
+@pytest.mark.parametrize("name", SPREAD)
+@pytest.mark.parametrize(("cores", "rows"), [(1, 70_016), (4, 70_002), (64, 70_003)])
+def test_the_number_of_cores_changes_nothing(monkeypatch, name, cores, rows):
+    monkeypatch.setattr("jaxgd.problem.blocks.cores", lambda: cores)
+    random, p = np.random.default_rng(0), np.array([0.3, -0.2, 0.5])
+    args = random.random(rows), random.normal(size=(rows, 3))
+    found = build_problem(SPREAD[name], p, args).objective.fetch(value_and_grad, p)
+    for ours, theirs in zip(found, jax.jit(jax.value_and_grad(SPREAD[name]))(p, *args)):
+        assert ours == approx(np.asarray(theirs), rel=1e-11, abs=1e-14)
+
+
+def test_a_long_float32_sum_keeps_its_digits():
+    x = np.random.default_rng(0).random(3_000_000, np.float32)
+    surface = jaxgd.grid_search(lambda p: jnp.mean(jnp.exp(p * x)), np.ones(1, np.float32))
+    assert surface.cost == approx(np.exp(x.astype(float)).mean(), rel=1e-6)

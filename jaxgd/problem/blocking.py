@@ -1,0 +1,59 @@
+"""How a pass over the rows is cut into blocks, and how those are shared among cores."""
+
+import math
+from typing import NamedTuple
+
+from jaxgd.problem.fusion import MAX_NUMBERS, suits_a_kernel
+from jaxgd.problem.kernels import IS_OLD_XLA
+from jaxgd.problem.program import Program
+from jaxgd.problem.rows import Pass
+
+# Rows to a block.
+# In a kernel, so few let the processor fetch the next block while it computes. With fewer, LLVM
+# unrolls a short loop and then fails to vectorise it.
+SMALL_BLOCK, SMALL_MATRIX_BLOCK = 128, 64
+CACHED_BLOCK = 1024  # where each operation is dispatched; its arrays stay in the first cache
+ROWS_PER_CORE = 32_768  # where XLA splits each operation among cores; they stay in the second
+
+# Numbers to a row.
+NARROW = 8
+WIDEST_SHARED = 1024  # up to here, threads on small blocks beat XLA's products with a vector
+
+MATRIX_BLOCK = 2**18  # numbers; products of matrices need this many to run at full speed
+THREAD_WORK = 2**17  # numbers computed; less is done before another thread has woken
+# The runtime lends one program no more. An older one takes a kernel to write all that it reads.
+MOST_THREADS = 1 if IS_OLD_XLA else 4
+CORES_PER_THREAD = 4  # that XLA needs, splitting each operation, to match one thread in a kernel
+SLOW = {"sin", "cos", "tan", "erf", "erfc", "lgamma", "pow"}  # for these it needs only one
+
+
+class Blocking(NamedTuple):
+    rows: int
+    threads: int = 1
+    is_kernel: bool = False
+
+
+def choose_blocking(
+    one: Pass, program: Program, length: int, own: int, cores: int, is_vmapped: bool = False
+) -> Blocking:
+    """For a device with `own` of the data's `length` rows, and `cores` to work on them."""
+    ops = [*one.row_wise, *one.reductions]
+    read = [program.avals[slot] for slot in {slot for op in ops for slot in op.inputs}]
+    widths = [aval.size // length for aval in read if length in aval.shape]
+    width, names = max(widths), {op.name for op in ops}
+    worth = max(own * sum(widths) // THREAD_WORK, 1)
+    threads = 2 ** int(math.log2(min(cores, MOST_THREADS, worth)))
+    unsuited = names if is_vmapped else {op.name for op in ops if not suits_a_kernel(op, program)}
+    widest = WIDEST_SHARED if threads > 1 else MAX_NUMBERS // SMALL_MATRIX_BLOCK
+
+    def even(most: int) -> int:
+        return -(-own // -(-own // most))
+
+    if "dot_general" in unsuited or width > (NARROW if unsuited else widest):
+        return Blocking(even(max(MATRIX_BLOCK // width, 2 * CACHED_BLOCK)))
+    if cores > threads * (1 if names & SLOW else CORES_PER_THREAD) and own >= ROWS_PER_CORE:
+        return Blocking(even(ROWS_PER_CORE * cores))
+    if unsuited:
+        return Blocking(min(CACHED_BLOCK, own))
+    rows = min(SMALL_BLOCK if width == 1 else SMALL_MATRIX_BLOCK, own)
+    return Blocking(rows, min(threads, own // rows), rows * width <= MAX_NUMBERS)
