@@ -20,7 +20,7 @@ NARROW = 8
 WIDEST_SHARED = 1024  # up to here, threads on small blocks beat XLA's products with a vector
 
 MATRIX_BLOCK = 2**18  # numbers; products of matrices need this many to run at full speed
-THREAD_WORK = 2**17  # numbers computed; less is done before another thread has woken
+THREAD_NUMBERS = 2048  # in an array, times the square of the threads; less does not pay to wake them
 # The runtime lends one program no more. An older one takes a kernel to write all that it reads.
 MOST_THREADS = 1 if IS_OLD_XLA else 4
 CORES_PER_THREAD = 4  # that XLA needs, splitting each operation, to match one thread in a kernel
@@ -38,11 +38,10 @@ def choose_blocking(
 ) -> Blocking:
     """For a device with `own` of the data's `length` rows, and `cores` to work on them."""
     ops = [*one.row_wise, *one.reductions]
-    read = [program.avals[slot] for slot in {slot for op in ops for slot in op.inputs}]
-    widths = [aval.size // length for aval in read if length in aval.shape]
-    width, names = max(widths), {op.name for op in ops}
-    worth = max(own * sum(widths) // THREAD_WORK, 1)
-    threads = 2 ** int(math.log2(min(cores, MOST_THREADS, worth)))
+    shapes = [program.avals[slot].shape for op in ops for slot in op.inputs]
+    width = max(math.prod(shape) // length for shape in shapes if length in shape)
+    names, worth = {op.name for op in ops}, math.isqrt(own * width // THREAD_NUMBERS)
+    threads = 2 ** int(math.log2(min(cores, MOST_THREADS, max(worth, 1))))
     unsuited = names if is_vmapped else {op.name for op in ops if not suits_a_kernel(op, program)}
     widest = WIDEST_SHARED if threads > 1 else MAX_NUMBERS // SMALL_MATRIX_BLOCK
 
