@@ -6,7 +6,7 @@ from jax import lax
 from jaxgd.descent import krylov
 from jaxgd.methods import plan as plans
 from jaxgd.methods.linear import diagonal, inner, least_shift, scaled_solver
-from jaxgd.methods.tolerance import cost_noise, digits, overshoot, shortfall, weakness
+from jaxgd.methods.tolerance import cost_noise, digits, overshoot, shortfall, travelled, weakness
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
@@ -21,11 +21,18 @@ def smooth_minimum(objective: Objective, x: Array, start: Array) -> tuple[Array,
         # Beside the floor of a curved valley, the curvature along it may be just below zero.
         exact, is_clear = scaled_solver(hessian, held, least_shift(x.size, eps))
         damped, definite = scaled_solver(hessian, held, eps**0.5)
-        step = jnp.where(is_clear, exact(-gradient), damped(-gradient))
+        cautious = damped(-gradient)
+        step = jnp.where(is_clear, exact(-gradient), cautious)
+        # Towards a flat minimum at zero, as x**4 has, steps go on until rounding hides the curve.
+        is_flat = ~is_clear | (jnp.abs(step) > 2 * jnp.abs(cautious))
+        near = digits(eps) * travelled(x, start, stiffness)
+        at_zero = is_flat & ~held & (jnp.abs(x) + jnp.abs(step) <= near)
+        step = jnp.where(at_zero, -x, step)
     else:
         cost, gradient, stiffness, step, _, curvature, solved, held = krylov.newton_step(
             objective, x
         )
+        at_zero = jnp.zeros(x.size, bool)
         definite = (curvature > -(eps**0.5)) & (solved | (curvature <= 0))
         if not traits.kinked:
             # L-BFGS may stop a little short. The step, good to five digits, finishes the job.
@@ -34,7 +41,7 @@ def smooth_minimum(objective: Objective, x: Array, start: Array) -> tuple[Array,
             x = objective.clip(x + jnp.where(nearly, step, 0))
             step *= jnp.where(nearly, krylov.RESIDUAL, 1).astype(x.dtype)
     zero = 0 if x.size <= plans.FEW else eps  # where each method stops
-    close = jnp.all(shortfall(x, step, cost, stiffness, start, eps, zero) <= 1)
+    close = jnp.all(at_zero | (shortfall(x, step, cost, stiffness, start, eps, zero) <= 1))
 
     # Past the step the slope must turn, which it does not at an inflection.
     gain, noise = -inner(gradient, step), cost_noise(x, cost, stiffness, eps)

@@ -107,3 +107,14 @@ def test_nested_vmaps_and_their_gradients_match_the_closed_form():
     assert jax.jit(nested)(x) == approx(np.log(x.mean(2)))
     slopes = jax.grad(lambda x: nested(x).sum())(x)
     assert np.asarray(slopes) == approx(np.ones_like(x) / x.sum(2, keepdims=True))
+
+
+@pytest.mark.parametrize("constant", [0, 1])
+def test_a_flat_minimum_at_zero_is_found_and_an_inflection_there_is_not(constant):
+    def cost(p, power):
+        return (p[0] - p[1]) ** 2 + (p[0] + p[1]) ** power + (p[2] - 1) ** 2 + constant
+
+    found = jaxgd.argmin(lambda p: cost(p, 4), [3, 1, 0])
+    assert np.asarray(found) == approx([0, 0, 1], abs=1e-6)
+    for power in (3, 5):
+        assert np.isnan(jaxgd.argmin(lambda p, n=power: cost(p, n), [3, 1, 0])).all()
