@@ -89,7 +89,11 @@ def batches():
     assert (fits.params[:, 0], fits.device) == (approx(axis * one.params[0]), "4 x cpu")
     assert one.device == "cpu:2"
     y = jax.device_put(Y, jax.devices()[1])
-    results = jaxgd.fit(decay, T, y), jaxgd.regress(T, y), jaxgd.fit_many(decay, T, y[None])
+    results = (
+        jaxgd.fit(decay, T, y[:, None]),
+        jaxgd.regress(T, y),
+        jaxgd.fit_many(decay, T, y[None]),
+    )
     assert [result.device for result in results] == ["cpu:1"] * 3
     assert jaxgd.minimize(cost, [1, 1], jax.device_put((T, Y), jax.devices()[3])).device == "cpu:3"
 

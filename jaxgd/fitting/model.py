@@ -18,7 +18,7 @@ from jaxgd.problem.data import Columns, numeric_columns, read_arrays
 from jaxgd.problem.layout import Layout, read_start
 from jaxgd.problem.program import Traced
 from jaxgd.problem.tracing import Trace, require_callable, trace_user
-from jaxgd.results import Derived
+from jaxgd.results import Derived, trees
 from jaxgd.results.trees import PyTree
 
 
@@ -37,9 +37,7 @@ class Model:
     form: str = "flat"
 
     def __call__(self, params: PyTree, x: Any) -> Array:
-        value = (
-            self.function(x, **params) if isinstance(params, dict) else self.function(x, *params)
-        )
+        value = trees.call_model(self.function, x, params)
         if value is None:
             raise CostError("The model returns None. Is its `return` missing?")
         if jnp.iscomplexobj(value := jnp.asarray(value)):

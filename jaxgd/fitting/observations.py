@@ -46,7 +46,6 @@ def refuse_misaligned_rows(x: Any, **others: Any) -> None:
 def read_observations(x: Any, y: Any, sigma: Any) -> Observations:
     refuse_misaligned_rows(x, y=y, sigma=sigma)
     given, y = y, read_values(y, "y")
-    is_as_given = isinstance(given, jax.Array) and (given.shape, given.dtype) == (y.shape, y.dtype)
     if y.size == 0 or y.ndim == 0:
         raise InputError(f"y must hold a value for each point, but has shape {y.shape}.")
     if sigma is not None:
@@ -59,9 +58,9 @@ def read_observations(x: Any, y: Any, sigma: Any) -> Observations:
                 "for each point, or one for all."
             )
         refuse_not_positive(sigma)
-    return Observations(
-        read_x(x, "x"), y, sigma, resident=given if is_as_given and not is_sharded(y) else None
-    )
+    is_resident = isinstance(given, jax.Array) and not is_sharded(y)
+    resident = given.reshape(y.shape).astype(y.dtype) if is_resident else None
+    return Observations(read_x(x, "x"), y, sigma, resident=resident)
 
 
 def refuse_not_positive(sigma: Array) -> None:

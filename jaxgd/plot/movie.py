@@ -98,9 +98,8 @@ def animate(
 def _panels(ax: Any) -> Any:
     if ax is not None:
         return canvas.pair_of_axes(ax, "one for the model and one for the path")
-    return plt.subplots(1, 2, figsize=SIZE * mpl.rcParams["figure.figsize"], layout="constrained")[
-        1
-    ]
+    size = SIZE * mpl.rcParams["figure.figsize"]
+    return plt.figure(figsize=size, layout="constrained").subplots(1, 2)
 
 
 def _hold_still(figure: Figure, ax: Any) -> None:

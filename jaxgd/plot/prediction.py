@@ -1,5 +1,6 @@
 """A model beside its data, whether it comes from a fit or from the parameters of a descent."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -80,14 +81,16 @@ def of_model(model: Any, params: PyTree, x: Any, y: Any) -> Prediction:
             "where model(x, **params) predicts y."
         )
 
-    def predict(x: Any) -> Any:
-        if isinstance(params, dict):
-            return model(x, **params)
-        is_sequence = isinstance(params, list | tuple) or np.ndim(params) == 1
-        return model(x, *params) if is_sequence else model(x, params)
-
-    x, y = _read_x(x), _numbers(y, "y").astype(float).ravel()
-    fitted = np.asarray(predict(x), float).ravel()
+    predict = functools.partial(trees.call_model, model, params=params)
+    is_table, x, y = hasattr(x, "columns"), _read_x(x), _numbers(y, "y").astype(float).ravel()
+    try:
+        fitted = predict(x)
+    except (TypeError, KeyError):
+        if not is_table:
+            raise
+        x = np.column_stack(list(x.values())) if len(x) > 1 else next(iter(x.values()))
+        fitted = predict(x)
+    fitted = np.asarray(fitted, float).ravel()
     if not y.size or fitted.size not in (1, y.size):
         raise InputError(f"The model gives {fitted.size:,} values at x, but y has {y.size:,}.")
     return Prediction(x, y, None, np.broadcast_to(fitted, y.shape), predict)

@@ -20,7 +20,9 @@ NARROW = 8
 WIDEST_SHARED = 1024  # up to here, threads on small blocks beat XLA's products with a vector
 
 MATRIX_BLOCK = 2**18  # numbers; products of matrices need this many to run at full speed
-THREAD_NUMBERS = 2048  # in an array, times the square of the threads; less does not pay to wake them
+THREAD_NUMBERS = (
+    2048  # in an array, times the square of the threads; less does not pay to wake them
+)
 # The runtime lends one program no more. An older one takes a kernel to write all that it reads.
 MOST_THREADS = 1 if IS_OLD_XLA else 4
 CORES_PER_THREAD = 4  # that XLA needs, splitting each operation, to match one thread in a kernel

@@ -180,7 +180,7 @@ def _flatten(jaxpr: Any, calls: dict[str, str]) -> tuple[Program, list[Any]]:
 
     arguments = [new_slot(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
     outputs = inline(jaxpr, arguments, ())
-    needed = _needed(ops, outputs)
+    needed = tuple(upstream(ops, outputs))
     program = Program(tuple(avals), (*arguments, *closed_over), literals, needed, tuple(outputs))
     return program, list(closed_over.values())
 
@@ -201,13 +201,14 @@ def _is_structural(value: np.ndarray) -> bool:
     return value.dtype.kind != "f" or not math.isfinite(value) or float(value) % 0.5 == 0
 
 
-def _needed(ops: Sequence[Op], outputs: Iterable[int]) -> tuple[Op, ...]:
-    wanted, kept = set(outputs), []
+def upstream(ops: Sequence[Op], slots: Iterable[int]) -> list[Op]:
+    """Those of `ops` that `slots` are computed from, and any that are run for their effects."""
+    wanted, kept = set(slots), []
     for op in reversed(ops):
         if not op.outputs or not wanted.isdisjoint(op.outputs):
             wanted.update(op.inputs)
             kept.append(op)
-    return tuple(reversed(kept))
+    return kept[::-1]
 
 
 def nested(op: Op) -> Iterator[Program]:

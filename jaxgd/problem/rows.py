@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from jaxgd.problem.program import Op, Program
+from jaxgd.problem.program import Op, Program, upstream
 
 ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "rem", "abs", "sign", "max", "min", "clamp"),
@@ -60,16 +60,12 @@ def plan_passes(program: Program, rows: int) -> list[Pass] | None:
     if not in_blocks or not in_blocks.isdisjoint(program.outputs):
         return None
 
-    passes = []
+    passes, by_row = [], [op for op, kind, _ in sorted_ops if kind == ROW_WISE]
     for sweep in range(max(depth.values()) + 1):
         now = [(op, kind) for op, kind, level in sorted_ops if level == sweep]
         reductions = [op for op, kind in now if kind == OVER_ROWS]
-        wanted, row_wise = {slot for op in reductions for slot in op.inputs}, []
-        for op, kind, _ in reversed(sorted_ops):
-            if kind == ROW_WISE and not wanted.isdisjoint(op.outputs):
-                wanted.update(op.inputs)
-                row_wise.append(op)
-        passes.append(Pass([op for op, kind in now if kind == WHOLE], row_wise[::-1], reductions))
+        row_wise = upstream(by_row, [slot for op in reductions for slot in op.inputs])
+        passes.append(Pass([op for op, kind in now if kind == WHOLE], row_wise, reductions))
     return passes
 
 

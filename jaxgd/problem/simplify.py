@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxgd.problem.cache import MAX_COMPILED
 from jaxgd.problem.kernels import VECTOR
-from jaxgd.problem.program import Op, Program, trace
+from jaxgd.problem.program import Op, Program, trace, upstream
 from jaxgd.problem.rows import ELEMENTWISE, REARRANGING, REDUCING
 
 PURE = ELEMENTWISE | REARRANGING | REDUCING | {"dot_general", "reshape", "dynamic_slice"}
@@ -27,11 +27,8 @@ def simplified(program: Program) -> Program:
 
 def _with_reciprocals(program: Program) -> Program:
     """An array over a number becomes the array times one over it, which is eight times quicker."""
-
-    sharp: set[int] = set()
-    for op in reversed(program.ops):
-        if op.name in SHARP or not sharp.isdisjoint(op.outputs):
-            sharp.update(op.inputs)
+    tested = [slot for op in program.ops if op.name in SHARP for slot in op.inputs]
+    sharp = {slot for op in upstream(program.ops, tested) for slot in op.outputs}
 
     def is_worth_it(op: Op) -> bool:
         if op.name != "div" or program.avals[op.inputs[1]].shape or op.outputs[0] in sharp:

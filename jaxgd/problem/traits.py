@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgd.problem.cache import MAX_COMPILED
 from jaxgd.problem.degree import degree
-from jaxgd.problem.program import CUSTOM_RULES, Op, Program, nested
+from jaxgd.problem.program import CUSTOM_RULES, Op, Program, nested, upstream
 
 KINKS = {
     *("abs", "max", "min", "reduce_max", "reduce_min", "clamp", "select_n", "cond", "sort"),
@@ -48,7 +48,9 @@ def traits_of(program: Program, leaves: int) -> Traits:
     varying = program.downstream(params)
     ops = [op for op in program.ops if not varying.isdisjoint(op.inputs)]
     outside, inside = _names(ops)
-    differentiated = _without_false_kinks(_differentiated(ops, program), program, varying)
+    # The gradient does not pass through the max in a softmax, say.
+    differentiated = upstream([op for op in ops if op.name != "stop_gradient"], program.outputs)
+    differentiated = _without_false_kinks(differentiated, program, varying)
     sloped, _ = _names(differentiated)
     corners = {id(op) for op in differentiated if _is_corner(op, program)}
     dtypes = [program.avals[slot].dtype for slot in varying]
@@ -94,16 +96,6 @@ def _is_corner(op: Op, program: Program) -> bool:
     ]
     is_real = all(jnp.issubdtype(program.avals[slot].dtype, jnp.floating) for slot in op.inputs)
     return is_real and (is_relu or op.name in ("abs", "max", "min"))
-
-
-def _differentiated(ops: list[Op], program: Program) -> list[Op]:
-    """The operations that the gradient passes through, which the max in a softmax is not."""
-    wanted, kept = set(program.outputs), []
-    for op in reversed(ops):
-        if op.name != "stop_gradient" and not wanted.isdisjoint(op.outputs):
-            wanted.update(op.inputs)
-            kept.append(op)
-    return kept
 
 
 def _reverses_twice(program: Program, leaves: int) -> bool:

@@ -75,3 +75,11 @@ def entries(tree: PyTree, leading: int = 0) -> Iterator[tuple[str, np.ndarray]]:
 def size(tree: PyTree) -> int:
     """How many numbers a pytree holds."""
     return sum(np.size(leaf) for leaf in flatten(tree)[1])
+
+
+def call_model(model: Callable[..., Any], x: Any, params: PyTree) -> Any:
+    """As SciPy and lmfit do: a dict's entries go by name, and a sequence's in order."""
+    if isinstance(params, dict):
+        return model(x, **params)
+    is_sequence = isinstance(params, list | tuple) or np.ndim(params) == 1
+    return model(x, *params) if is_sequence else model(x, params)

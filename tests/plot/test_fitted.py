@@ -85,3 +85,11 @@ def test_one_ax_gives_up_its_lower_part_and_a_pair_is_used_as_it_is(fit):
 def test_an_ax_placed_by_hand_is_divided_too(fit):
     top, bottom = map(drawn, plot.fit(fit, plt.figure().add_axes((0.2, 0.2, 0.6, 0.6))))
     assert 0.19 < bottom.get_position().y0 < bottom.get_position().y1 < top.get_position().y0
+
+
+def test_a_model_takes_a_data_frame_as_it_would_in_a_fit():
+    surface = jaxgd.grid_search(lambda p: (p["a"] - 2) ** 2, {"a": [1, 2, 3]})
+    frame = pd.DataFrame({"u": [0, 1], "v": [3, 5]})
+    for model, x in (lambda x, a: a * x[:, 1], frame), (lambda x, a: a * x, frame[["v"]]):
+        _, bottom = plot.fit(surface, model=model, x=x, y=[7, 9])
+        assert bottom.lines[0].get_ydata().tolist() == [1, -1]
