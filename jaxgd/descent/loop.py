@@ -92,7 +92,9 @@ def _scan(
             new, cost = once_if(live.any(), advance, idle)
         else:  # a little quicker, for the steps that take nanoseconds
             new, cost = lax.cond(live.any(), advance, lambda same: same, idle)
-        return (new, taken + live), (cost, state.x.T)  # runs last, which XLA stores far faster
+        # With the runs last, and transposed beforehand, XLA stores the record far faster.
+        x = lax.optimization_barrier(state.x.T) if live.ndim else state.x
+        return (new, taken + live), (cost, x)
 
     scan = functools.partial(lax.scan, body, (state, jnp.zeros_like(count)), batches, length)
     (state, taken), (costs, xs) = as_one_kernel(scan) if is_one_cpu(home) else scan()
