@@ -20,9 +20,9 @@ NARROW = 8
 WIDEST_SHARED = 1024  # up to here, threads on small blocks beat XLA's products with a vector
 
 MATRIX_BLOCK = 2**18  # numbers; products of matrices need this many to run at full speed
-THREAD_NUMBERS = (
-    2048  # in an array, times the square of the threads; less does not pay to wake them
-)
+# A thread takes time to wake, and each of its sums to compile. That pays once an array has so many
+# numbers, times the square of the sums in all threads.
+THREAD_NUMBERS, FEW_SUMS = 128, 4
 # The runtime lends one program no more. An older one takes a kernel to write all that it reads.
 MOST_THREADS = 1 if IS_OLD_XLA else 4
 CORES_PER_THREAD = 4  # that XLA needs, splitting each operation, to match one thread in a kernel
@@ -42,7 +42,8 @@ def choose_blocking(
     ops = [*one.row_wise, *one.reductions]
     shapes = [program.avals[slot].shape for op in ops for slot in op.inputs]
     width = max(math.prod(shape) // length for shape in shapes if length in shape)
-    names, worth = {op.name for op in ops}, math.isqrt(own * width // THREAD_NUMBERS)
+    names, sums = {op.name for op in ops}, max(len(one.reductions), FEW_SUMS)
+    worth = math.isqrt(own * width // THREAD_NUMBERS) // sums
     threads = 2 ** int(math.log2(min(cores, MOST_THREADS, max(worth, 1))))
     unsuited = names if is_vmapped else {op.name for op in ops if not suits_a_kernel(op, program)}
     widest = WIDEST_SHARED if threads > 1 else MAX_NUMBERS // SMALL_MATRIX_BLOCK
