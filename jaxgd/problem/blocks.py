@@ -17,7 +17,7 @@ from jaxgd.problem.devices import cores
 from jaxgd.problem.kernels import run_ops
 from jaxgd.problem.program import Program, trace
 from jaxgd.problem.rows import Pass, plan_passes, row_axis
-from jaxgd.problem.sweep import Sweep
+from jaxgd.problem.sweep import EXTREMES, Sweep
 
 MIN_ROWS = 2049  # fewer fit one kernel as they are
 MANY = 16  # members of a vmap; so many are quicker on the same block than one after another
@@ -40,7 +40,13 @@ def proved_rows(program: Program, leaves: int) -> int:
     if rows < MIN_ROWS or any(rows in aval.shape for aval in shapes[:leaves]):
         return 0
     summed, _, _ = trace(lambda *a: list(map(jnp.sum, program(*a))), *shapes, keep_rules=False)
-    return rows if plan_passes(summed, rows) else 0
+    passes, varying = plan_passes(summed, rows), summed.downstream(summed.inputs[:leaves])
+    # The gradient of a maximum over the rows compares them with it, which blocks cannot do.
+    differentiated = {
+        op.outputs for op in summed.differentiated() if varying.issuperset(op.outputs)
+    }
+    extremes = {op.outputs for one in passes or () for op in one.reductions if op.name in EXTREMES}
+    return rows if passes and extremes.isdisjoint(differentiated) else 0
 
 
 def run_in_blocks(program: Program, values: dict[int, Any], rows: Rows) -> None:

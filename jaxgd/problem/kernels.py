@@ -17,7 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.program import Apply, Op, Program
-from jaxgd.problem.rows import ELEMENTWISE
+from jaxgd.problem.rows import COMPARING, ELEMENTWISE
 
 VECTOR = 16  # numbers; fewer are not worth any of this
 SHORT_SUM = 32  # up to here XLA vectorises a sum by itself
@@ -29,8 +29,9 @@ IS_OLD_XLA = jax.__version_info__ < (0, 12)
 # Costs are in multiplications. A value with several readers is stored if it costs more than KEEP.
 COSTS = {"div": 13, "sqrt": 16, "rsqrt": 16, "convert_element_type": 0, "slice": 4, "exp": 24}
 CHEAP = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "integer_pow", "square"}
-CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "squeeze"}
+CHEAP |= COMPARING | {"and", "or", "not", "select_n", "squeeze"}
 REREADING = {"broadcast_in_dim", "dot_general"}  # each of these counts as several readers
+CHOOSING = {"max", "min", "reduce_max", "reduce_min"}
 DEAR = 100  # any other function
 KEEP, KEEP_IN_MEMORY = 12, 50
 CACHED = 2**14  # numbers; a larger array is stored in slower memory
@@ -44,10 +45,14 @@ def run_ops(
 ) -> list[Array]:
     """Add the results of `ops` to `values`. `resized(op)` gives any changes to its parameters.
 
-    XLA computes a value anew for each reader, here or `later`, so the costly ones are stored.
+    XLA computes a value anew for each reader, here or `later`, so the costly ones are stored. It
+    may round each copy differently, so those that are compared with their own maximum are stored
+    too. Returns all that were stored.
     """
-    readers = collections.Counter(slot for op in (*ops, *later) for slot in set(op.inputs))
-    readers.update(slot for op in (*ops, *later) if op.name in REREADING for slot in op.inputs)
+    every = (*ops, *later)
+    readers = collections.Counter(slot for op in every for slot in set(op.inputs))
+    readers.update(_read_by(every, REREADING))
+    matched = _read_by(every, CHOOSING) & _read_by(every, COMPARING)
     longest_folded = min(MOST_FOLDED // max(sum(map(_is_total, ops)), 1), LONGEST_FOLDED)
     owed: dict[int, int] = {}
     stored = []
@@ -58,15 +63,24 @@ def run_ops(
             results = [_folded_sum(inputs[0])]
         else:
             results = _with_quick_log(op, inputs) or op(*inputs, **resized(op))
-        if op.name in ELEMENTWISE | {"slice", "squeeze"} and results[0].size >= VECTOR:
-            (out,), own = op.outputs, 1 if op.name in CHEAP else COSTS.get(op.name, DEAR)
-            owed[out] = own + sum(owed.get(slot, 0) for slot in set(op.inputs))
-            limit = KEEP if results[0].size <= CACHED else KEEP_IN_MEMORY
-            if owed[out] > limit and readers[out] > 1 and results[0].dtype != bool:
-                results, owed[out] = [_stored(op, results[0])], 0
-                stored += results
-        values.update(zip(op.outputs, results))
+        for slot, value in zip(op.outputs, results):
+            if op.name in ELEMENTWISE | {"slice", "squeeze"} and value.size >= VECTOR:
+                own = 1 if op.name in CHEAP else COSTS.get(op.name, DEAR)
+                owed[slot] = own + sum(owed.get(source, 0) for source in set(op.inputs))
+            is_costly = slot in owed and owed[slot] > _most_owed(value) and readers[slot] > 1
+            if (is_costly or slot in matched) and value.dtype != bool:
+                value, owed[slot] = _stored(op, value), 0
+                stored.append(value)
+            values[slot] = value
     return stored
+
+
+def _read_by(ops: Sequence[Op], names: set[str]) -> set[int]:
+    return {slot for op in ops if op.name in names for slot in op.inputs}
+
+
+def _most_owed(value: Array) -> int:
+    return KEEP if value.size <= CACHED else KEEP_IN_MEMORY
 
 
 def _is_total(op: Op) -> bool:

@@ -91,6 +91,10 @@ class Program:
                 reached.update(op.outputs)
         return reached
 
+    def differentiated(self) -> list[Op]:
+        """The operations that a gradient may pass through, which the max in a softmax is not."""
+        return upstream([op for op in self.ops if op.name != "stop_gradient"], self.outputs)
+
     @functools.cached_property
     def work(self) -> int:
         """Roughly how many numbers one evaluation computes."""

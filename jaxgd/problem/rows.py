@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxgd.problem.program import Op, Program, upstream
 
+COMPARING = {"eq", "ne", "lt", "le", "gt", "ge"}
 ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "rem", "abs", "sign", "max", "min", "clamp"),
     *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "round"),
@@ -16,7 +17,7 @@ ELEMENTWISE = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("erf", "erfc", "erf_inv", "lgamma", "digamma", "polygamma", "bessel_i0e", "bessel_i1e"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "xor", "is_finite", "select_n"),
+    *(*COMPARING, "and", "or", "not", "xor", "is_finite", "select_n"),
     *("convert_element_type", "stop_gradient", "copy", "polynomial"),
     *("real", "imag", "complex", "conj"),
 }
@@ -47,11 +48,17 @@ def plan_passes(program: Program, rows: int) -> list[Pass] | None:
         return None
     depth: dict[int, int] = {}  # how many sweeps must come before a value can be computed
     in_blocks: set[int] = set()
+    extremes: set[int] = set()  # over the rows
     sorted_ops: list[tuple[Op, str, int]] = []
     for op in program.ops:
         kind = kind_of(op, program, rows)
         if kind == WHOLE and not in_blocks.isdisjoint(op.inputs):
             return None
+        is_moved = op.name in REARRANGING | {"reshape"} and not extremes.isdisjoint(op.inputs)
+        if is_moved or (kind == OVER_ROWS and op.name in ("reduce_max", "reduce_min")):
+            extremes.update(op.outputs)
+        elif op.name in COMPARING and kind == ROW_WISE and not extremes.isdisjoint(op.inputs):
+            return None  # a second pass may round the row that held the extreme differently
         if kind == ROW_WISE:
             in_blocks.update(op.outputs)
         level = max((depth.get(slot, 0) for slot in op.inputs), default=0)

@@ -11,12 +11,12 @@ from jax import lax
 from jaxgd.problem.cache import MAX_COMPILED
 from jaxgd.problem.kernels import VECTOR
 from jaxgd.problem.program import Op, Program, trace, upstream
-from jaxgd.problem.rows import ELEMENTWISE, REARRANGING, REDUCING
+from jaxgd.problem.rows import COMPARING, ELEMENTWISE, REARRANGING, REDUCING
 
 PURE = ELEMENTWISE | REARRANGING | REDUCING | {"dot_general", "reshape", "dynamic_slice"}
 # These can turn a last digit into a whole step: floor(49 / 49) is 1, but floor(49 * (1 / 49)) is 0.
 SHARP = {"floor", "ceil", "round", "sign", "rem", "argmax", "argmin", "convert_element_type"}
-SHARP |= {"eq", "ne", "lt", "le", "gt", "ge", "while", "scan", "cond"}
+SHARP |= COMPARING | {"while", "scan", "cond"}
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)

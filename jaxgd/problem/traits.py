@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgd.problem.cache import MAX_COMPILED
 from jaxgd.problem.degree import degree
-from jaxgd.problem.program import CUSTOM_RULES, Op, Program, nested, upstream
+from jaxgd.problem.program import CUSTOM_RULES, Op, Program, nested
 
 KINKS = {
     *("abs", "max", "min", "reduce_max", "reduce_min", "clamp", "select_n", "cond", "sort"),
@@ -48,8 +48,7 @@ def traits_of(program: Program, leaves: int) -> Traits:
     varying = program.downstream(params)
     ops = [op for op in program.ops if not varying.isdisjoint(op.inputs)]
     outside, inside = _names(ops)
-    # The gradient does not pass through the max in a softmax, say.
-    differentiated = upstream([op for op in ops if op.name != "stop_gradient"], program.outputs)
+    differentiated = [op for op in program.differentiated() if not varying.isdisjoint(op.inputs)]
     differentiated = _without_false_kinks(differentiated, program, varying)
     sloped, _ = _names(differentiated)
     corners = {id(op) for op in differentiated if _is_corner(op, program)}

@@ -23,6 +23,7 @@ NOT_PROVED = {
     "reversed": lambda p, x, m, k: jnp.mean(jnp.sin(m @ p)[::-1] * x),
     "rolled": lambda p, x, m, k: jnp.mean(jnp.roll(jnp.sin(m @ p), 1) * x),
     "scrambled": lambda p, x, m, k: jnp.mean(jnp.sin(m * p).reshape(3, -1) * x),
+    "worst row": lambda p, x, m, k: jnp.max(jnp.sin(m @ p) * x),
     "other rows": lambda p, x, m, k: jnp.mean(jnp.sin(m @ p)[k] * x),
 }
 
@@ -66,7 +67,8 @@ def test_constants_in_a_cost_on_many_rows_do_no_harm(rows):
 SPREAD = {
     "sums": lambda p, x, m: jnp.mean((p[0] * jnp.exp(-p[1] * x) + p[2] - x) ** 2),
     "extremes": lambda p, x, m: (
-        jnp.max(p[0] * x) * jnp.min(jnp.exp(x * p[1])) * (x * 9).astype(int).max()
+        jax.nn.logsumexp(p[0] * x) * jax.lax.stop_gradient(jnp.exp(x * p[1]).min())
+        + (x * 9).astype(int).max()
     ),
     "counts": lambda p, x, m: jnp.sum(jnp.cosh(p[0] * x)) / jnp.sum(x > 0.5),
     "matrix": lambda p, x, m: jnp.mean(jnp.exp(m @ p) - x * (m @ p)),

@@ -109,3 +109,15 @@ def test_data_that_the_compiler_finds_it_can_drop_does_no_harm(solve):
 
     x = np.array([1.0, 2.0, 3.0])
     assert solve(cost, 0.0, (x, x > 1)) == approx(2)
+
+
+@pytest.mark.parametrize("rows", [20, 100, 5001])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_gradient_of_a_maximum_finds_its_row_whatever_the_rounding(rows, seed):
+    def cost(p, m):
+        u = jnp.tanh(m) * p[2] + m * p[1] + p[0]
+        return jnp.mean(jnp.tanh(u * u.max() + u.min() + u.max(1, keepdims=True)))
+
+    p, m = np.array([0.3, -0.7, 0.5]), np.random.default_rng(seed).normal(size=(rows, 3))
+    found = build_problem(cost, p, (m,)).objective.fetch(derivatives, p)[1]
+    assert found == approx(np.asarray(jax.grad(cost)(p, m)), rel=1e-10)  # not jitted, so not fused
