@@ -19,8 +19,8 @@ from jaxgd.methods.contract import Method, State
 from jaxgd.problem.arrays import Array, whole_number
 from jaxgd.problem.cache import NESTED, run_compiled
 from jaxgd.problem.control import once_if
+from jaxgd.problem.cpu.fusion import as_one_kernel
 from jaxgd.problem.devices import is_mesh
-from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem, require_gradient
 from jaxgd.results.trees import PyTree

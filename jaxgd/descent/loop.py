@@ -15,8 +15,8 @@ from jax import lax
 from jaxgd.methods.contract import Method, State
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.control import either, once_if
+from jaxgd.problem.cpu.fusion import as_one_kernel
 from jaxgd.problem.devices import Home, is_one_cpu, split_batch
-from jaxgd.problem.fusion import as_one_kernel
 
 
 class Chunk(NamedTuple):

@@ -10,8 +10,8 @@ from jaxgd.fitting.statistics import goodness, sum_of_squares, total_squares
 from jaxgd.fitting.uncertainty import on_bound
 from jaxgd.methods.linear import diagonal
 from jaxgd.problem.arrays import Array
+from jaxgd.problem.cpu.fusion import as_one_kernel
 from jaxgd.problem.devices import Home, split_batch
-from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.least_squares import LeastSquares
 
 

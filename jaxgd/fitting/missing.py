@@ -129,8 +129,8 @@ def _constants(traced: Trace) -> list[bytes]:
 def _is_pointwise(residuals: Program, points: int) -> bool:
     summed, *_ = trace(lambda *inputs: residuals(*inputs)[0].sum(), *residuals.input_shapes())
     passes = plan_passes(summed, points)
-    if passes is None or sum(len(sweep.reductions) for sweep in passes) != 1:
+    if passes is None or sum(len(one.reductions) for one in passes) != 1:
         return False
-    on_whole = (op for sweep in passes for op in sweep.before)
+    on_whole = (op for one in passes for op in one.before)
     slots = (slot for op in on_whole for slot in (*op.inputs, *op.outputs))
     return not any(points in summed.avals[slot].shape for slot in slots)

@@ -19,8 +19,8 @@ from jaxgd.methods.linear import cholesky, diagonal, unit_diagonal
 from jaxgd.methods.tolerance import shortfall, unnoticed
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.cache import run_compiled
+from jaxgd.problem.cpu.fusion import as_one_kernel
 from jaxgd.problem.devices import is_one_cpu, to_host
-from jaxgd.problem.fusion import as_one_kernel
 from jaxgd.problem.least_squares import LeastSquares
 
 MAX_STEPS = 100

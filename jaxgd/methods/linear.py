@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.fusion import MAX_NUMBERS
+from jaxgd.problem.cpu.fusion import MAX_NUMBERS
 
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
 

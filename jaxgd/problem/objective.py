@@ -10,16 +10,16 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocking import CACHED_BLOCK
-from jaxgd.problem.blocks import Rows
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.cache import FAST, QUICK, run_compiled
-from jaxgd.problem.columns import LONGEST_AXIS, split_narrow
+from jaxgd.problem.cpu.blocking import CACHED_BLOCK
+from jaxgd.problem.cpu.blocks import Rows
+from jaxgd.problem.cpu.columns import LONGEST_AXIS, split_narrow
+from jaxgd.problem.cpu.tuning import tuned
 from jaxgd.problem.devices import Home, mesh_of, to_host
 from jaxgd.problem.layout import Layout
 from jaxgd.problem.program import Traced
 from jaxgd.problem.traits import Traits
-from jaxgd.problem.tuning import tuned
 
 BATCH_NUMBERS = 2**23  # the most that vmapping over directions may make of one array: 64 MB
 LIGHT_WORK = 50_000  # numbers computed in a call so brief that optimising its code cannot pay

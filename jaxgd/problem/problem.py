@@ -10,8 +10,8 @@ from jax.extend import core
 from jaxgd.errors import CostError, InputTypeError
 from jaxgd.problem import devices
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import proved_rows
 from jaxgd.problem.bounds import read_bounds
+from jaxgd.problem.cpu.blocks import proved_rows
 from jaxgd.problem.data import argument_names, as_tuple
 from jaxgd.problem.indices import refuse_out_of_range
 from jaxgd.problem.layout import Layout, read_start

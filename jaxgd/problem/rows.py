@@ -31,7 +31,7 @@ ROW_WISE, OVER_ROWS, WHOLE = "row-wise", "over rows", "whole"
 
 @dataclass(frozen=True)
 class Pass:
-    """Operations on whole arrays, then one sweep over the rows that ends in reductions."""
+    """Operations on whole arrays, then one loop over the rows that ends in reductions."""
 
     before: list[Op]
     row_wise: list[Op]
@@ -46,7 +46,7 @@ def plan_passes(program: Program, rows: int) -> list[Pass] | None:
     """How to run `program` a block of rows at a time, or None if that is not proved equal."""
     if any(aval.shape.count(rows) > 1 for aval in program.avals):
         return None
-    depth: dict[int, int] = {}  # how many sweeps must come before a value can be computed
+    depth: dict[int, int] = {}  # how many passes must come before a value can be computed
     in_blocks: set[int] = set()
     extremes: set[int] = set()  # over the rows
     sorted_ops: list[tuple[Op, str, int]] = []
@@ -68,8 +68,8 @@ def plan_passes(program: Program, rows: int) -> list[Pass] | None:
         return None
 
     passes, by_row = [], [op for op, kind, _ in sorted_ops if kind == ROW_WISE]
-    for sweep in range(max(depth.values()) + 1):
-        now = [(op, kind) for op, kind, level in sorted_ops if level == sweep]
+    for number in range(max(depth.values()) + 1):
+        now = [(op, kind) for op, kind, level in sorted_ops if level == number]
         reductions = [op for op, kind in now if kind == OVER_ROWS]
         row_wise = upstream(by_row, [slot for op in reductions for slot in op.inputs])
         passes.append(Pass([op for op, kind in now if kind == WHOLE], row_wise, reductions))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.cache import MAX_COMPILED
-from jaxgd.problem.kernels import VECTOR
+from jaxgd.problem.cpu.kernels import VECTOR
 from jaxgd.problem.program import Op, Program, trace, upstream
 from jaxgd.problem.rows import COMPARING, ELEMENTWISE, REARRANGING, REDUCING
 

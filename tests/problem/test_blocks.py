@@ -76,9 +76,9 @@ SPREAD = {
 
 
 @pytest.mark.parametrize("name", SPREAD)
-@pytest.mark.parametrize(("cores", "rows"), [(1, 70_016), (4, 70_002), (64, 70_003)])
+@pytest.mark.parametrize(("cores", "rows"), [(1, 70_016), (4, 70_002), (64, 300_003)])
 def test_the_number_of_cores_changes_nothing(monkeypatch, name, cores, rows):
-    monkeypatch.setattr("jaxgd.problem.blocks.cores", lambda: cores)
+    monkeypatch.setattr("jaxgd.problem.cpu.blocks.cores", lambda: cores)
     random, p = np.random.default_rng(0), np.array([0.3, -0.2, 0.5])
     args = random.random(rows), random.normal(size=(rows, 3))
     found = build_problem(SPREAD[name], p, args).objective.fetch(value_and_grad, p)

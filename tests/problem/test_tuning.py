@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import jaxgd
-from jaxgd.problem.blocks import Rows
+from jaxgd.problem.cpu.blocks import Rows
+from jaxgd.problem.cpu.tuning import tuned
 from jaxgd.problem.objective import derivatives
 from jaxgd.problem.problem import build_problem
-from jaxgd.problem.tuning import tuned
 
 ROWS = 77
 # Each takes a matrix with three columns to another.

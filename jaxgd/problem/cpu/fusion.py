@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxgd.problem.kernels import IS_OLD_XLA, SHORT_SUM
+from jaxgd.problem.cpu.kernels import IS_OLD_XLA, SHORT_SUM
 from jaxgd.problem.program import Op, Program, flattened, nested
 from jaxgd.problem.rows import ELEMENTWISE, REARRANGING, REDUCING
 

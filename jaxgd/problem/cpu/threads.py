@@ -17,9 +17,9 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocking import Blocking
-from jaxgd.problem.fusion import kernel, sealed
-from jaxgd.problem.kernels import IS_OLD_XLA
+from jaxgd.problem.cpu.blocking import Blocking
+from jaxgd.problem.cpu.fusion import kernel, sealed
+from jaxgd.problem.cpu.kernels import IS_OLD_XLA
 
 MOST_IN_TURN = 8  # operations that the runtime leaves to one thread
 

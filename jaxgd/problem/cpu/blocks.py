@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxgd.problem.blocking import choose_blocking
 from jaxgd.problem.cache import MAX_COMPILED
+from jaxgd.problem.cpu.block_loop import EXTREMES, BlockLoop
+from jaxgd.problem.cpu.blocking import choose_blocking
+from jaxgd.problem.cpu.kernels import run_ops
 from jaxgd.problem.devices import cores
-from jaxgd.problem.kernels import run_ops
 from jaxgd.problem.program import Program, trace
 from jaxgd.problem.rows import Pass, plan_passes, row_axis
-from jaxgd.problem.sweep import EXTREMES, Sweep
 
 MIN_ROWS = 2049  # fewer fit one kernel as they are
 MANY = 16  # members of a vmap; so many are quicker on the same block than one after another
@@ -42,11 +42,11 @@ def proved_rows(program: Program, leaves: int) -> int:
     summed, _, _ = trace(lambda *a: list(map(jnp.sum, program(*a))), *shapes, keep_rules=False)
     passes, varying = plan_passes(summed, rows), summed.downstream(summed.inputs[:leaves])
     # The gradient of a maximum over the rows compares them with it, which blocks cannot do.
-    differentiated = {
-        op.outputs for op in summed.differentiated() if varying.issuperset(op.outputs)
+    extremes = {
+        op.outputs[0] for one in passes or () for op in one.reductions if op.name in EXTREMES
     }
-    extremes = {op.outputs for one in passes or () for op in one.reductions if op.name in EXTREMES}
-    return rows if passes and extremes.isdisjoint(differentiated) else 0
+    sloped = varying & {slot for op in summed.differentiated() for slot in op.outputs}
+    return rows if passes and extremes.isdisjoint(sloped) else 0
 
 
 def run_in_blocks(program: Program, values: dict[int, Any], rows: Rows) -> None:
@@ -75,11 +75,9 @@ def _on_mesh(one: Pass, program: Program, rows: Rows, read: dict[int, Any]) -> l
         axis = row_axis(program.avals[slot], rows.length)
         return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, name)
 
-    specs: dict[str, Any] = {
-        "in_specs": ({s: split(s) for s in read},),
-        "out_specs": PartitionSpec(),
-    }
-    return jax.shard_map(summed, mesh=rows.mesh, check_vma=False, **specs)(read)
+    specs = {slot: split(slot) for slot in read}
+    layout: dict[str, Any] = {"in_specs": (specs,), "out_specs": PartitionSpec()}
+    return jax.shard_map(summed, mesh=rows.mesh, check_vma=False, **layout)(read)
 
 
 def _on_one_device(one: Pass, program: Program, rows: Rows, read: dict[int, Any]) -> list[Any]:
@@ -87,7 +85,7 @@ def _on_one_device(one: Pass, program: Program, rows: Rows, read: dict[int, Any]
     if rows.mesh is not None:
         own, spare = own // rows.mesh.size, max(spare // jax.local_device_count("cpu"), 1)
     choose = functools.partial(choose_blocking, one, program, rows.length, own, spare)
-    alone, together = (Sweep(one, program, rows.length, own, choose(v)) for v in (False, True))
+    alone, together = (BlockLoop(one, program, rows.length, own, choose(v)) for v in (False, True))
     if rows.every > 1:
         return alone.of_sample(read, rows.every)
 
@@ -96,7 +94,7 @@ def _on_one_device(one: Pass, program: Program, rows: Rows, read: dict[int, Any]
     @totals.def_vmap
     def _(size: int, is_batched: list[Any], read: dict[int, Any]) -> tuple[list[Any], list[bool]]:
         batch = {slot: array for slot, array in read.items() if is_batched[0][slot]}
-        if size < MANY and alone.how.is_kernel:
+        if size < MANY:
             results = lax.map(lambda member: totals(read | member), batch)
         else:
             results = jax.vmap(lambda member: together.totals(read | member))(batch)

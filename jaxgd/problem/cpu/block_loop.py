@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocking import CACHED_BLOCK, NARROW, Blocking
-from jaxgd.problem.fusion import sealed
-from jaxgd.problem.kernels import IS_OLD_XLA, run_ops
+from jaxgd.problem.cpu.blocking import CACHED_BLOCK, NARROW, Blocking
+from jaxgd.problem.cpu.fusion import sealed
+from jaxgd.problem.cpu.kernels import IS_OLD_XLA, run_ops
+from jaxgd.problem.cpu.threads import is_crowded, shared_loop
 from jaxgd.problem.program import Op, Program
 from jaxgd.problem.rows import ELEMENTWISE, SHAPE_PARAMETERS, Pass, row_axis
-from jaxgd.problem.threads import is_crowded, shared_loop
 
 # Small blocks add to one of a few partial sums, so that rounding errors do not pile up.
 MOST_LAPS, SHORTEST_LAP = 16, 256
@@ -33,7 +33,7 @@ EXTREMES = {
 }
 
 
-class Sweep:
+class BlockLoop:
     """The data has `length` rows, of which the device has `own`."""
 
     def __init__(self, one: Pass, program: Program, length: int, own: int, how: Blocking) -> None:

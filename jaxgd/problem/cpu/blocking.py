@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from jaxgd.problem.fusion import MAX_NUMBERS, suits_a_kernel
-from jaxgd.problem.kernels import IS_OLD_XLA
+from jaxgd.problem.cpu.fusion import MAX_NUMBERS, suits_a_kernel
+from jaxgd.problem.cpu.kernels import IS_OLD_XLA
 from jaxgd.problem.program import Program
 from jaxgd.problem.rows import Pass
 
@@ -26,7 +26,8 @@ THREAD_NUMBERS, FEW_SUMS = 128, 4
 # The runtime lends one program no more. An older one takes a kernel to write all that it reads.
 MOST_THREADS = 1 if IS_OLD_XLA else 4
 CORES_PER_THREAD = 4  # that XLA needs, splitting each operation, to match one thread in a kernel
-SLOW = {"sin", "cos", "tan", "erf", "erfc", "lgamma", "pow"}  # for these it needs only one
+# For these, which it does not vectorise, it needs only one.
+SLOW = {"erf", "erfc", "lgamma", "pow"} | ({"sin", "cos", "tan"} if IS_OLD_XLA else set())
 
 
 class Blocking(NamedTuple):
@@ -53,7 +54,8 @@ def choose_blocking(
 
     if "dot_general" in unsuited or width > (NARROW if unsuited else widest):
         return Blocking(even(max(MATRIX_BLOCK // width, 2 * CACHED_BLOCK)))
-    if cores > threads * (1 if names & SLOW else CORES_PER_THREAD) and own >= ROWS_PER_CORE:
+    busy = 1 if is_vmapped else min(cores, 2 * own // ROWS_PER_CORE)
+    if busy > threads * (1 if names & SLOW else CORES_PER_THREAD):
         return Blocking(even(ROWS_PER_CORE * cores))
     if unsuited:
         return Blocking(min(CACHED_BLOCK, own))

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from jaxgd.problem.arrays import Array
-from jaxgd.problem.blocks import Rows, run_in_blocks
-from jaxgd.problem.columns import LONGEST_AXIS, by_columns, is_narrow
-from jaxgd.problem.fusion import suits_a_kernel
-from jaxgd.problem.kernels import run_ops, with_quick_powers
+from jaxgd.problem.cpu.blocks import Rows, run_in_blocks
+from jaxgd.problem.cpu.columns import LONGEST_AXIS, by_columns, is_narrow
+from jaxgd.problem.cpu.fusion import suits_a_kernel
+from jaxgd.problem.cpu.kernels import run_ops, with_quick_powers
 from jaxgd.problem.program import Program, trace
 
 
