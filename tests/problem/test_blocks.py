@@ -15,6 +15,8 @@ PROVED = {
     "labels": lambda p, x, m, k: jnp.sum(jnp.cosh(p[k] - x)),
     "own row": lambda p, x, m, k: jnp.take_along_axis(jnp.tanh(m * p), k[:, None], 1).sum(),
     "columns": lambda p, x, m, k: jnp.sum(jnp.tanh(p[0] * m[:, 0] + p[2] * m.T[1] - x[0])),
+    "lagged": lambda p, x, m, k: jnp.mean((x[1:] - jnp.tanh(p[0] * x[:-1] + m[1:] @ p)) ** 2),
+    "flattened": lambda p, x, m, k: jnp.mean(jnp.cosh(p[0] * m.ravel() + p[1])),
     "network": lambda p, x, m, k: jnp.sum(jax.nn.relu(m @ jnp.outer(p, p)) ** 2),
 }
 NOT_PROVED = {

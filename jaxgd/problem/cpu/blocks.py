@@ -35,18 +35,17 @@ class Rows(NamedTuple):
 @functools.lru_cache(maxsize=MAX_COMPILED)
 def proved_rows(program: Program, leaves: int) -> int:
     """The number of rows that `program` can take in blocks, or 0. Its first inputs are `leaves`."""
-    shapes = program.input_shapes()
-    rows = max((n for aval in shapes[leaves:] for n in aval.shape), default=0)
+    shapes, slots = program.input_shapes(), program.downstream(program.inputs[:leaves])
+    # Not the data's own length, since a cost may take `y[1:]` or `image.ravel()`.
+    rows = max((n for slot in slots for n in program.avals[slot].shape), default=0)
     if rows < MIN_ROWS or any(rows in aval.shape for aval in shapes[:leaves]):
         return 0
     summed, _, _ = trace(lambda *a: list(map(jnp.sum, program(*a))), *shapes, keep_rules=False)
     passes, varying = plan_passes(summed, rows), summed.downstream(summed.inputs[:leaves])
     # The gradient of a maximum over the rows compares them with it, which blocks cannot do.
-    extremes = {
-        op.outputs[0] for one in passes or () for op in one.reductions if op.name in EXTREMES
-    }
     sloped = varying & {slot for op in summed.differentiated() for slot in op.outputs}
-    return rows if passes and extremes.isdisjoint(sloped) else 0
+    extremes = [op for one in passes or () for op in one.reductions if op.name in EXTREMES]
+    return rows if passes and not any(op.outputs[0] in sloped for op in extremes) else 0
 
 
 def run_in_blocks(program: Program, values: dict[int, Any], rows: Rows) -> None:
