@@ -38,7 +38,8 @@ def check_rows(t, y):
     run = jaxgd.minimize(cost, [1, 1], (t, y))
     assert run.params == approx(params)
     assert run.device == f"{jax.device_count()} x cpu"
-    assert jaxgd.minimize(lambda p: cost(p, t, y), [1, 1]).params == approx(params)
+    scaled = jaxgd.minimize(lambda p: cost(p, t / t.max(), y), [1, 1])
+    assert scaled.params == approx(params * [1, T.max()])
     descent = jaxgd.minimize(line, [1, 1], (t, y), method=jaxgd.gradient_descent(0.1))
     assert descent.params == approx(np.polyfit(T, Y, 1), rel=2e-6)
     fit = jaxgd.fit(decay, t, y, [1, 1])
@@ -67,7 +68,7 @@ def in_blocks(rows=4 * 2503):
     args = random.random(rows), random.normal(size=(rows, 3)), random.integers(0, 3, rows)
     for name, cost in PROVED.items():
         objective = build_problem(cost, p, jaxgd.shard_rows(*args)).objective
-        assert objective.path == "blocks"
+        assert (objective.path == "blocks") != (name in ("lagged", "flattened"))
         compiled = jax.jit(derivatives).lower(objective, p).compile()
         assert "all-gather" not in compiled.as_text(), name
         expected = jax.jit(jax.hessian(cost))(p, *args)

@@ -10,10 +10,7 @@ from jax import lax
 
 from jaxgd.descent import krylov
 from jaxgd.methods import plan as plans
-from jaxgd.methods.linear import (
-    inner,
-    scaled_solver,
-)
+from jaxgd.methods.linear import inner, scaled_solver
 from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 

@@ -43,9 +43,8 @@ class Batcher:
 
         is_shared = not datasets.starts.strides[0]  # if so, a bad start is a fault of the call
         start = datasets.starts[0] if is_shared and len(datasets.ys) > 1 else None
-        self.objective = problem_from(
-            trace, model.layout, start, options.bounds, options.device, "model", LeastSquares
-        ).objective
+        given = trace, model.layout, start, options.bounds, options.device
+        self.objective = problem_from(*given, "model", LeastSquares, is_template=True).objective
         refuse_too_few(first.y.size, self.objective)
         self.home = devices.batch_home(self.objective.home)
 

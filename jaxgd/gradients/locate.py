@@ -40,7 +40,8 @@ def locate_not_finite(problem: Problem, x: np.ndarray) -> str:
     """An account, to follow "At the start, ", of why the cost or its gradient is not finite."""
     function, layout = problem.objective.function, problem.layout
     program = problem.trace.function.program  # as written, with its own lines
-    values = program.values([*layout.leaves(x), *function.data])
+    data = function.data[: len(problem.trace.function.data)]
+    values = program.values([*layout.leaves(x), *data])
     names = dict(zip(program.inputs, [*layout.leaf_names, *problem.trace.data_names]))
     makers = {slot: op for op in program.ops for slot in op.outputs}
 

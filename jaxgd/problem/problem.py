@@ -14,6 +14,7 @@ from jaxgd.problem.bounds import read_bounds
 from jaxgd.problem.cpu.blocks import proved_rows
 from jaxgd.problem.data import argument_names, as_tuple
 from jaxgd.problem.indices import refuse_out_of_range
+from jaxgd.problem.invariants import with_invariants_done
 from jaxgd.problem.layout import Layout, read_start
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.simplify import simplified
@@ -73,11 +74,12 @@ def problem_from(
     role: str,
     kind: type[Objective] = Objective,
     traceable: bool = False,
+    is_template: bool = False,
 ) -> Problem:
+    """If it `is_template`, other data will be put in the place of this."""
     function = replace(trace.function, program=simplified(trace.function.program))
     leaves = len(layout.shapes)
-    traits = traits_of(function.program, leaves)
-    if not any(traits.used):
+    if not any(traits_of(function.program, leaves).used):
         raise CostError(
             f"The {role} does not depend on its parameters ({layout.listed()}), so there is "
             "nothing to find. Does it read a global of the same name in their place?"
@@ -86,11 +88,14 @@ def problem_from(
         refuse_tracers("This function", [x, function.data])
     box = read_bounds(bounds, layout)
     home = devices.home_of(function.data, device)
+    function = devices.place(function, home)
+    refuse_out_of_range(replace(trace.function, data=function.data), home)
+    if not is_template:
+        function = with_invariants_done(function, None if traceable else home)
     rows = proved_rows(function.program, leaves) if devices.on_cpu(home) else 0
     rows *= devices.splits_only_rows(home, function.data, rows)
-    is_tuned = devices.is_one_cpu(home) or rows > 0
-    objective = kind(devices.place(function, home), box, layout, traits, home, is_tuned, rows)
-    refuse_out_of_range(replace(trace.function, data=objective.function.data), home)
+    is_tuned, traits = devices.is_one_cpu(home) or rows > 0, traits_of(function.program, leaves)
+    objective = kind(function, box, layout, traits, home, is_tuned, rows)
     return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)
 
 

@@ -72,7 +72,7 @@ SPREAD = {
         jax.nn.logsumexp(p[0] * x) * jax.lax.stop_gradient(jnp.exp(x * p[1]).min())
         + (x * 9).astype(int).max()
     ),
-    "counts": lambda p, x, m: jnp.sum(jnp.cosh(p[0] * x)) / jnp.sum(x > 0.5),
+    "counts": lambda p, x, m: jnp.sum(jnp.tanh(p[0] * x)) / jnp.sum(x > 0.5),
     "matrix": lambda p, x, m: jnp.mean(jnp.exp(m @ p) - x * (m @ p)),
 }
 

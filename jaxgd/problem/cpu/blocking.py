@@ -26,8 +26,9 @@ THREAD_NUMBERS, FEW_SUMS = 128, 4
 # The runtime lends one program no more. An older one takes a kernel to write all that it reads.
 MOST_THREADS = 1 if IS_OLD_XLA else 4
 CORES_PER_THREAD = 4  # that XLA needs, splitting each operation, to match one thread in a kernel
-# For these, which it does not vectorise, it needs only one.
-SLOW = {"erf", "erfc", "lgamma", "pow"} | ({"sin", "cos", "tan"} if IS_OLD_XLA else set())
+# A kernel does these one number at a time, and gains less than a second core does.
+SLOW = {"lgamma", "atan2"}
+SLOW |= {"sin", "cos", "tan", "atan", "pow", "digamma"} if IS_OLD_XLA else {"sinh", "cosh", "erfc"}
 
 
 class Blocking(NamedTuple):
@@ -55,7 +56,7 @@ def choose_blocking(
     if "dot_general" in unsuited or width > (NARROW if unsuited else widest):
         return Blocking(even(max(MATRIX_BLOCK // width, 2 * CACHED_BLOCK)))
     busy = 1 if is_vmapped else min(cores, 2 * own // ROWS_PER_CORE)
-    if busy > threads * (1 if names & SLOW else CORES_PER_THREAD):
+    if busy > (1 if names & SLOW else threads * CORES_PER_THREAD):
         return Blocking(even(ROWS_PER_CORE * cores))
     if unsuited:
         return Blocking(min(CACHED_BLOCK, own))
