@@ -13,7 +13,7 @@ from jaxgd.problem.cpu.kernels import VECTOR
 from jaxgd.problem.program import Op, Program, trace, upstream
 from jaxgd.problem.rows import COMPARING, ELEMENTWISE, REARRANGING, REDUCING
 
-PURE = ELEMENTWISE | REARRANGING | REDUCING | {"dot_general", "reshape", "dynamic_slice"}
+PURE = ELEMENTWISE | REARRANGING | REDUCING | {"dot_general", "reshape", "tile", "dynamic_slice"}
 # These can turn a last digit into a whole step: floor(49 / 49) is 1, but floor(49 * (1 / 49)) is 0.
 SHARP = {"floor", "ceil", "round", "sign", "rem", "argmax", "argmin", "convert_element_type"}
 SHARP |= COMPARING | {"while", "scan", "cond"}

@@ -20,6 +20,7 @@ NARROW = 8
 WIDEST_SHARED = 1024  # up to here, threads on small blocks beat XLA's products with a vector
 
 MATRIX_BLOCK = 2**18  # numbers; products of matrices need this many to run at full speed
+WHOLE_MATRIX = 2**21  # numbers; up to here, a product with a vector is quicker than copying blocks
 # A thread takes time to wake, and each of its sums to compile. That pays once an array has so many
 # numbers, times the square of the sums in all threads.
 THREAD_NUMBERS, FEW_SUMS = 128, 4
@@ -54,7 +55,8 @@ def choose_blocking(
         return -(-own // -(-own // most))
 
     if "dot_general" in unsuited or width > (NARROW if unsuited else widest):
-        return Blocking(even(max(MATRIX_BLOCK // width, 2 * CACHED_BLOCK)))
+        is_cached = own * width <= WHOLE_MATRIX and not unsuited
+        return Blocking(own if is_cached else even(max(MATRIX_BLOCK // width, 2 * CACHED_BLOCK)))
     busy = 1 if is_vmapped else min(cores, 2 * own // ROWS_PER_CORE)
     if busy > (1 if names & SLOW else threads * CORES_PER_THREAD):
         return Blocking(even(ROWS_PER_CORE * cores))
