@@ -91,11 +91,12 @@ def batches():
     assert one.device == "cpu:2"
     y = jax.device_put(Y, jax.devices()[1])
     results = (
+        jaxgd.fit(decay, T, y),
         jaxgd.fit(decay, T, y[:, None]),
         jaxgd.regress(T, y),
         jaxgd.fit_many(decay, T, y[None]),
     )
-    assert [result.device for result in results] == ["cpu:1"] * 3
+    assert [result.device for result in results] == ["cpu:1"] * 4
     assert jaxgd.minimize(cost, [1, 1], jax.device_put((T, Y), jax.devices()[3])).device == "cpu:3"
 
 

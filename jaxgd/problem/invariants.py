@@ -55,7 +55,7 @@ def _fixed(program: Program, leaves: int) -> list[Op]:
     """The operations that read no parameter, call no outside code, and spread no array out."""
     moving, fixed = set(program.inputs[:leaves]), []
     for op in program.ops:
-        grows = _size(program, op.outputs) > _size(program, op.inputs)
+        grows = program.largest(op.outputs) > program.largest(op.inputs)
         spreads = grows and op.name == "broadcast_in_dim"
         if spreads or _calls_out(op) or not moving.isdisjoint(op.inputs):
             moving.update(op.outputs)
@@ -68,7 +68,7 @@ def _worth_keeping(program: Program, leaves: int, fixed: list[Op]) -> tuple[int,
     """The costly fixed values that other operations read, within as much memory as the data's."""
     costly: set[int] = set()
     for op in fixed:
-        is_dear = op.name not in FREE and _size(program, (*op.inputs, *op.outputs)) >= LEAST_SIZE
+        is_dear = op.name not in FREE and program.largest((*op.inputs, *op.outputs)) >= LEAST_SIZE
         if is_dear or not costly.isdisjoint(op.inputs):
             costly.update(op.outputs)
     done = {op.outputs for op in fixed}
@@ -77,10 +77,6 @@ def _worth_keeping(program: Program, leaves: int, fixed: list[Op]) -> tuple[int,
     slots = sorted(costly & read, key=lambda slot: (program.avals[slot].size, slot))
     taken = np.cumsum([program.avals[slot].size for slot in slots])
     return tuple(slot for slot, total in zip(slots, taken) if total <= room)
-
-
-def _size(program: Program, slots: tuple[int, ...]) -> int:
-    return max((program.avals[slot].size for slot in slots), default=0)
 
 
 def _calls_out(op: Op) -> bool:

@@ -91,6 +91,10 @@ class Program:
                 reached.update(op.outputs)
         return reached
 
+    def largest(self, slots: Iterable[int]) -> int:
+        """The size of the largest array in `slots`, or 0 if there are none."""
+        return max((self.avals[slot].size for slot in slots), default=0)
+
     def differentiated(self) -> list[Op]:
         """The operations that a gradient may pass through, which the max in a softmax is not."""
         return upstream([op for op in self.ops if op.name != "stop_gradient"], self.outputs)

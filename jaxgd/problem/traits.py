@@ -72,7 +72,7 @@ def traits_of(program: Program, leaves: int) -> Traits:
         precision=max(floats, key=lambda dtype: float(jnp.finfo(dtype).eps)),
         work=program.work,
         hessian_work=program.work - program.product_work * 7 // 8,
-        widest=max(int(np.prod(program.avals[slot].shape)) for slot in varying),
+        widest=program.largest(varying),
     )
 
 

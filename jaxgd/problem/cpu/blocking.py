@@ -39,7 +39,7 @@ class Blocking(NamedTuple):
 
 
 def choose_blocking(
-    one: Pass, program: Program, length: int, own: int, cores: int, is_vmapped: bool = False
+    one: Pass, program: Program, length: int, own: int, cores: int, is_vmapped: bool
 ) -> Blocking:
     """For a device with `own` of the data's `length` rows, and `cores` to work on them."""
     ops = [*one.row_wise, *one.reductions]

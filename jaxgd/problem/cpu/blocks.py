@@ -14,12 +14,13 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxgd.problem.cache import MAX_COMPILED
 from jaxgd.problem.cpu.block_loop import EXTREMES, BlockLoop
 from jaxgd.problem.cpu.blocking import choose_blocking
+from jaxgd.problem.cpu.fusion import MAX_NUMBERS
 from jaxgd.problem.cpu.kernels import run_ops
 from jaxgd.problem.devices import cores
 from jaxgd.problem.program import Program, trace
 from jaxgd.problem.rows import Pass, plan_passes, row_axis
 
-MIN_ROWS = 2049  # fewer fit one kernel as they are
+MIN_ROWS = MAX_NUMBERS + 1  # fewer fit one kernel as they are
 MANY = 16  # members of a vmap; so many are quicker on the same block than one after another
 ACROSS_DEVICES: dict[str, Any] = {"reduce_max": lax.pmax, "reduce_min": lax.pmin}
 
@@ -83,12 +84,15 @@ def _on_one_device(one: Pass, program: Program, rows: Rows, read: dict[int, Any]
     own, spare = rows.length, cores()
     if rows.mesh is not None:
         own, spare = own // rows.mesh.size, max(spare // jax.local_device_count("cpu"), 1)
-    choose = functools.partial(choose_blocking, one, program, rows.length, own, spare)
-    alone, together = (BlockLoop(one, program, rows.length, own, choose(v)) for v in (False, True))
-    if rows.every > 1:
-        return alone.of_sample(read, rows.every)
 
-    totals = jax.custom_batching.custom_vmap(alone.totals)
+    def loop(is_vmapped: bool) -> BlockLoop:
+        how = choose_blocking(one, program, rows.length, own, spare, is_vmapped)
+        return BlockLoop(one, program, rows.length, own, how)
+
+    if rows.every > 1:
+        return loop(is_vmapped=False).of_sample(read, rows.every)
+
+    totals = jax.custom_batching.custom_vmap(loop(is_vmapped=False).totals)
 
     @totals.def_vmap
     def _(size: int, is_batched: list[Any], read: dict[int, Any]) -> tuple[list[Any], list[bool]]:
@@ -96,7 +100,7 @@ def _on_one_device(one: Pass, program: Program, rows: Rows, read: dict[int, Any]
         if size < MANY:
             results = lax.map(lambda member: totals(read | member), batch)
         else:
-            results = jax.vmap(lambda member: together.totals(read | member))(batch)
+            results = jax.vmap(lambda member: loop(is_vmapped=True).totals(read | member))(batch)
         return results, [True] * len(results)
 
     return totals(read)

@@ -91,5 +91,4 @@ def _computing(program: Program) -> Iterator[tuple[Op, Program, int]]:
             for inner in nested(op):
                 yield from _computing(inner)
         else:
-            sizes = [program.avals[slot].size for slot in (*op.inputs, *op.outputs)]
-            yield op, program, max(sizes, default=0)
+            yield op, program, program.largest((*op.inputs, *op.outputs))
