@@ -8,7 +8,7 @@ import warnings
 import jax
 
 import jaxgd
-from jaxgd.problem.devices import cores
+from jaxgd.runtime.devices import cores
 
 PARTS = ("descent", "first_call", "methods", "fitting", "large_data")
 EXTRA = ("scaling", "gpu")

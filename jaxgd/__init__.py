@@ -35,7 +35,6 @@ from jaxgd.methods.bfgs import bfgs
 from jaxgd.methods.gradient_descent import gradient_descent
 from jaxgd.methods.lbfgs import lbfgs
 from jaxgd.methods.newton import newton
-from jaxgd.problem.devices import shard_rows
 from jaxgd.results import (
     Estimate,
     Fit,
@@ -49,6 +48,7 @@ from jaxgd.results import (
     Surface,
     Sweep,
 )
+from jaxgd.runtime.devices import shard_rows
 from jaxgd.search.grid import grid_search
 from jaxgd.search.multistart import multistart
 from jaxgd.search.sweep import sweep

@@ -24,3 +24,9 @@ def compiles():
 def a():
     """The data of worked problem A."""
     return worked.data_a()
+
+
+@pytest.fixture(params=["direct", "compiled"])
+def either_way(request, monkeypatch):
+    """Runs a test once with all steps taken from Python, and once with all of them compiled."""
+    monkeypatch.setattr("jaxgd.runtime.budget.forced", request.param == "direct")

@@ -12,7 +12,8 @@ from pytest import approx
 from scipy.optimize import curve_fit
 
 import jaxgd
-from jaxgd.problem.objective import derivatives
+from jaxgd.accelerate.door import accelerate
+from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem
 from tests.problem.test_blocks import PROVED
 
@@ -54,8 +55,8 @@ def rows():
     for mesh in (Mesh(jax.devices(), ("rows",)), jax.make_mesh((4,), ("rows",))):
         t, y = jax.device_put((T, Y), NamedSharding(mesh, PartitionSpec("rows")))
         check_rows(t, y)
-    objective = build_problem(cost, [1, 1], jaxgd.shard_rows(T, Y)).objective
-    code = jax.jit(derivatives).lower(objective, np.ones(2)).compile().as_text()
+    objective = accelerate(build_problem(cost, [1, 1], jaxgd.shard_rows(T, Y)).objective)
+    code = jax.jit(Objective.derivatives).lower(objective, np.ones(2)).compile().as_text()
     assert "all-reduce" in code
     assert "all-gather" not in code
     in_blocks()
@@ -67,9 +68,9 @@ def in_blocks(rows=4 * 2503):
     random, p = np.random.default_rng(0), np.array([0.3, -0.2, 0.5])
     args = random.random(rows), random.normal(size=(rows, 3)), random.integers(0, 3, rows)
     for name, cost in PROVED.items():
-        objective = build_problem(cost, p, jaxgd.shard_rows(*args)).objective
+        objective = accelerate(build_problem(cost, p, jaxgd.shard_rows(*args)).objective)
         assert (objective.path == "blocks") != (name in ("lagged", "flattened"))
-        compiled = jax.jit(derivatives).lower(objective, p).compile()
+        compiled = jax.jit(Objective.derivatives).lower(objective, p).compile()
         assert "all-gather" not in compiled.as_text(), name
         expected = jax.jit(jax.hessian(cost))(p, *args)
         assert np.asarray(compiled(objective, p)[2]) == approx(np.asarray(expected), rel=1e-9), name

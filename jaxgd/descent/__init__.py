@@ -1,1 +1,1 @@
-"""The loop, what stops it, its history, and the verdict on where it ended."""
+"""The loop that takes the steps, and `minimize` and `argmin` on top of it."""

@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd.accelerate.door import accelerate
 from jaxgd.descent import loop
-from jaxgd.descent.compiled_verdict import no_lower_nearby, smooth_minimum
 from jaxgd.descent.implicit import implicit_tangent
 from jaxgd.descent.request import judged
+from jaxgd.inputs.arrays import Array, whole_number
 from jaxgd.methods import plan as plans
 from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.contract import Method, State
-from jaxgd.problem.arrays import Array, whole_number
-from jaxgd.problem.cache import NESTED, run_compiled
-from jaxgd.problem.control import once_if
-from jaxgd.problem.cpu.fusion import as_one_kernel
-from jaxgd.problem.devices import is_mesh
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem, require_gradient
 from jaxgd.results.trees import PyTree
+from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.control import once_if
+from jaxgd.runtime.devices import is_mesh
+from jaxgd.verdict.compiled_verdict import no_lower_nearby, smooth_minimum
 
 ROUND = 256  # steps between checks, for a method that does not know when it is done
 
@@ -50,7 +50,8 @@ def argmin(
     problem = build_problem(cost, start, args, bounds, traceable=True)
     require_gradient(problem)
     objective, x = judged(problem), problem.start
-    objective = replace(objective.as_written() if is_mesh(objective.home) else objective, home=None)
+    fast = objective if is_mesh(objective.sharding) else accelerate(objective)
+    objective, fast = replace(objective, sharding=None), replace(fast, sharding=None)
     plans.check_method(method, x.size)
     plan = plans.default_plan(objective)
     if method is not None:
@@ -58,25 +59,29 @@ def argmin(
     most = None if max_steps is None else whole_number(max_steps, "max_steps")
     limits = tuple(stage.limit if most is None else min(stage.limit, most) for stage in plan)
     methods = [stage.method for stage in plan]
-    return run_compiled(_parameters, objective, methods, x, options=NESTED, limits=limits)
+    return run_compiled(_parameters, objective, fast, methods, x, limits=limits)
 
 
 def _parameters(
-    objective: Objective, methods: list[Method], start: Array, limits: tuple[int, ...]
+    objective: Objective,
+    fast: Objective,
+    methods: list[Method],
+    start: Array,
+    limits: tuple[int, ...],
 ) -> PyTree:
     @jax.custom_jvp
-    def solve(objective: Objective, methods: list[Method], start: Array) -> tuple[Array, Array]:
+    def solve(
+        objective: Objective, fast: Objective, methods: list[Method], start: Array
+    ) -> tuple[Array, Array]:
         function = functools.partial(_solve, limits=limits)
-        if objective.is_tuned:
-            return as_one_kernel(function, objective, methods, start)
-        return function(objective, methods, start)
+        return fast.evaluator.loop(function, fast, methods, start)
 
     @solve.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         x, smooth = solve(*primals)
         return (x, smooth), (implicit_tangent(primals[0], tangents[0], x) * smooth, smooth * 0)
 
-    return objective.layout.tree(solve(objective, methods, start)[0])
+    return objective.layout.tree(solve(objective, fast, methods, start)[0])
 
 
 class _Found(NamedTuple):

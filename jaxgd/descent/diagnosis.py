@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from jaxgd.descent import krylov
-from jaxgd.descent.course import Course
-from jaxgd.descent.verdict import Finding, Kind
+from jaxgd.descent.descent import Descent
 from jaxgd.methods.gradient_descent import GradientDescent
-from jaxgd.methods.tolerance import digits
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.minibatches import Minibatches
-from jaxgd.problem.objective import Objective, value_and_grad
+from jaxgd.problem.objective import Objective
 from jaxgd.results import Status
+from jaxgd.verdict import krylov
+from jaxgd.verdict.tolerances import digits
+from jaxgd.verdict.verdict import Finding, Kind
 
 CHOSEN = (Status.COMPLETED, Status.STOPPED)
 LEAVE_OUT = "leave out method= to let jaxgd choose one"
@@ -32,22 +32,22 @@ def stable_rate(objective: Objective, finding: Finding) -> float:
     return 2 / largest if largest > 0 else math.inf
 
 
-def explain(course: Course, status: Status, finding: Finding, fault: str = "") -> str:
+def explain(descent: Descent, status: Status, finding: Finding, fault: str = "") -> str:
     """`fault` is the account of a NaN, if there was one."""
-    objective, steps = course.judged, _count(course.steps, "step")
+    objective, steps = descent.judged, _count(descent.steps, "step")
     names = objective.layout.listed(finding.involved)
     match status:
         case Status.CONVERGED:
-            return converged_message(objective, finding, course.steps)
+            return converged_message(objective, finding, descent.steps)
         case Status.DIVERGED:
             return (
-                f"Diverged after {steps}: the cost grew. {_rate_advice(course, finding)} "
+                f"Diverged after {steps}: the cost grew. {_rate_advice(descent, finding)} "
                 "The parameters are the best that were met."
             )
-        case Status.NOT_FINITE if course.failed_at_start:
+        case Status.NOT_FINITE if descent.failed_at_start:
             return f"At the start, {fault}"
         case Status.NOT_FINITE:
-            advice = "" if course.method.adaptive else f" {_rate_advice(course, finding)}"
+            advice = "" if descent.method.adaptive else f" {_rate_advice(descent, finding)}"
             return f"After {steps}, {fault}{advice} The parameters are the best that were met."
         case Status.UNBOUNDED:
             return (
@@ -65,7 +65,7 @@ def explain(course: Course, status: Status, finding: Finding, fault: str = "") -
                 "value lies at infinity, as with separable classes, which a penalty or bounds "
                 "cure; or the start was too far out, so start where the parameter has an effect."
             )
-    reason = course.rule.reason if course.rule else "another process asked to"
+    reason = descent.rule.reason if descent.rule else "another process asked to"
     opening = {
         Status.COMPLETED: f"Took the {steps} asked for",
         Status.STOPPED: f"Stopped after {steps} because {reason}",
@@ -74,7 +74,7 @@ def explain(course: Course, status: Status, finding: Finding, fault: str = "") -
     }[status]
     if finding.kind == Kind.MINIMUM:
         return f"{opening}, and converged.{_about_minimum(objective, finding)}"
-    cause = _wrong_formula(course, finding) or _why_short(course, status, finding)
+    cause = _wrong_formula(descent, finding) or _why_short(descent, status, finding)
     return f"{opening}, short of the minimum{_distance(objective, finding)}. {cause}"
 
 
@@ -112,12 +112,12 @@ def _distance(objective: Objective, finding: Finding) -> str:
     return f": {name} = {finding.x[worst]:.7g} has {qualifier} {abs(step):.2g} to go"
 
 
-def _rate_advice(course: Course, finding: Finding) -> str:
-    if disagreement := _wrong_formula(course, finding):
+def _rate_advice(descent: Descent, finding: Finding) -> str:
+    if disagreement := _wrong_formula(descent, finding):
         return disagreement
-    if not isinstance(course.method, GradientDescent):
+    if not isinstance(descent.method, GradientDescent):
         return f"Lower the optimiser's learning rate, or {LEAVE_OUT}."
-    rate, limit = float(course.method.rate), stable_rate(course.judged, finding)
+    rate, limit = float(descent.method.rate), stable_rate(descent.judged, finding)
     if rate < limit * (1 - 1e-9):
         return (
             f"The learning rate {rate:.4g} is too large for the places that it led to. Lower it, "
@@ -132,22 +132,22 @@ def _rate_advice(course: Course, finding: Finding) -> str:
     )
 
 
-def _wrong_formula(course: Course, finding: Finding) -> str:
-    if getattr(course.stepped, "formula", None) is None or course.judged.formula is not None:
+def _wrong_formula(descent: Descent, finding: Finding) -> str:
+    if getattr(descent.stepped, "formula", None) is None or descent.judged.formula is not None:
         return ""
-    by_hand, true = course.stepped.fetch(value_and_grad, finding.x)[1], finding.local.gradient
+    by_hand, true = descent.stepped.value_and_grad(finding.x)[1], finding.local.gradient
     if np.allclose(np.where(finding.local.held, 0, by_hand), true, 1e-2, 1e-3 * np.abs(true).max()):
         return ""
     return "The gradient= function disagrees with autodiff here. Run jaxgd.check_gradient on it."
 
 
-def _why_short(course: Course, status: Status, finding: Finding) -> str:
-    objective, method = course.judged, course.method
+def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
+    objective, method = descent.judged, descent.method
     if finding.ill_conditioned:
         return CENTRE
-    if isinstance(course.stepped, Minibatches):
+    if isinstance(descent.stepped, Minibatches):
         return "Minibatches leave noise in the parameters. To finish, pass this run as a start."
-    crawl = _crawl(course, finding) if isinstance(method, GradientDescent) else ""
+    crawl = _crawl(descent, finding) if isinstance(method, GradientDescent) else ""
     if method.adaptive and objective.traits.kinked and status not in CHOSEN:
         return (
             "The cost has kinks or jumps, on which progress has died away. Smooth them, with "
@@ -167,18 +167,18 @@ def _why_short(course: Course, status: Status, finding: Finding) -> str:
     )
 
 
-def _crawl(course: Course, finding: Finding) -> str:
+def _crawl(descent: Descent, finding: Finding) -> str:
     """How long plain descent would still need, from the Hessian's eigenvalues."""
     hessian, free = finding.local.hessian, ~finding.local.held
     if hessian is None or not free.any():
         return ""
     rate, values = (
-        course.method.learning_rate(course.state),
+        descent.method.learning_rate(descent.method_state),
         np.linalg.eigvalsh(hessian[np.ix_(free, free)]),
     )
     assert rate is not None
     if rate * values[-1] >= 2 - 1e-12:
-        return _rate_advice(course, finding)
+        return _rate_advice(descent, finding)
     if rate * values[0] <= 1e-300 or finding.left.max() <= 1:
         return ""
     shrink = min(rate * values[0], 2 - rate * values[-1], 0.999)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd.descent import krylov
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods import plan as plans
 from jaxgd.methods.linear import inner, scaled_solver
-from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
+from jaxgd.verdict import krylov
 
 
 def implicit_tangent(objective: Objective, change: Objective, x: Array) -> Array:
@@ -22,14 +22,14 @@ def implicit_tangent(objective: Objective, change: Objective, x: Array) -> Array
         return replace(objective, function=data).plain_value_and_grad(x)[1]
 
     gradient, pull = jax.jvp(gradient_of, (objective.function,), (change.function,))
-    held, whole, eps = objective.held(x, gradient), objective.as_written(), objective.eps
+    held, eps = objective.held(x, gradient), objective.eps
     if objective.traits.kinked:  # so that NaN reaches inputs that move only the kink
         moved = [t.sum() for t in jax.tree.leaves(change.function) if t.dtype != jax.dtypes.float0]
         pull += (0 * sum(moved, jnp.zeros(()))).astype(pull.dtype)
-    if x.size <= plans.FEW:
-        return -scaled_solver(whole.derivatives(x)[2], held, 0)[0](pull)
-    times = whole.hessian_times(x)
-    _, unit = krylov.scaling(whole.hessian_times(lax.stop_gradient(x)), ~held, x)
+    if x.size <= plans.MAX_NEWTON_PARAMETERS:
+        return -scaled_solver(objective.derivatives(x)[2], held, 0)[0](pull)
+    times = objective.hessian_times(x)
+    _, unit = krylov.scaling(objective.hessian_times(lax.stop_gradient(x)), ~held, x)
     unit = lax.stop_gradient(unit)
 
     def scaled(v: Array) -> Array:

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import Method, State
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.control import either, once_if
-from jaxgd.problem.cpu.fusion import as_one_kernel
-from jaxgd.problem.devices import Home, is_one_cpu, split_batch
+from jaxgd.problem.evaluator import Evaluator
+from jaxgd.runtime.control import either, once_if
+from jaxgd.runtime.devices import OptionalSharding, split_batch
 
 
 class Chunk(NamedTuple):
@@ -39,7 +39,6 @@ def chunk(
     count: Array,
     batches: Array,
     length: int,
-    over: Home,
 ) -> Chunk:
     """Up to `count` steps. `batches`, if any, holds the rows of the data for each step."""
     objective = objective.for_loop()
@@ -47,11 +46,16 @@ def chunk(
     def step(state: State, rows: Array) -> tuple[State, Array]:
         return method.step(objective if rows is None else objective.on(rows), state)
 
-    return _scan(step, method.adaptive, state, count, batches, length, over)
+    return _scan(step, method.adaptive, state, count, batches, length, objective.evaluator)
 
 
 def chunks(
-    objective: Any, methods: Method, states: State, counts: Array, length: int, over: Home
+    objective: Any,
+    methods: Method,
+    states: State,
+    counts: Array,
+    length: int,
+    over: OptionalSharding,
 ) -> Chunk:
     """The same for many runs at once. All but `objective` have a leading axis of runs."""
 
@@ -61,7 +65,7 @@ def chunks(
         def step(states: State, _: None) -> tuple[State, Array]:
             return jax.vmap(lambda method, state: method.step(objective, state))(methods, states)
 
-        end = _scan(step, methods.adaptive, states, counts, None, length, over)
+        end = _scan(step, methods.adaptive, states, counts, None, length, objective.evaluator)
         xs = end.xs.reshape(-1, len(counts)).T.reshape(len(counts), length, -1)
         return end._replace(costs=end.costs.T, xs=xs)
 
@@ -75,7 +79,7 @@ def _scan(
     count: Array,
     batches: Array,
     length: int,
-    home: Home,
+    evaluator: Evaluator,
 ) -> Chunk:
     def body(carry: tuple[State, Array], rows: Array) -> tuple[Any, tuple[Array, Array]]:
         state, taken = carry
@@ -97,7 +101,7 @@ def _scan(
         return (new, taken + live), (cost, x)
 
     scan = functools.partial(lax.scan, body, (state, jnp.zeros_like(count)), batches, length)
-    (state, taken), (costs, xs) = as_one_kernel(scan) if is_one_cpu(home) else scan()
+    (state, taken), (costs, xs) = evaluator.loop(scan)
     return Chunk(state, taken, costs, xs)
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from jaxgd.descent.course import Course
-from jaxgd.descent.ledger import Ledger, new_ledger
+from jaxgd.descent.descent import Descent
 from jaxgd.descent.request import LOST, Request, judged, run_all, warn
+from jaxgd.descent.state import RunState, new_run_state
 from jaxgd.descent.stopping import Callback, Rule, read_rules
 from jaxgd.errors import InputError, InputTypeError, NotFiniteError
-from jaxgd.problem.arrays import whole_number
+from jaxgd.inputs.arrays import whole_number
 from jaxgd.problem.problem import Problem
-from jaxgd.problem.tracing import require_callable
+from jaxgd.program.tracing import require_callable
 from jaxgd.results import Run, Snapshot, Status
 
 
@@ -62,7 +62,7 @@ def minimize(
     steps, rules = read_steps(steps), _read_rules(stop, callback, every)
     problem = request.problem(start)
     return _run(
-        request, problem, new_ledger(problem.start), steps, steps or math.inf, rules, progress
+        request, problem, new_run_state(problem.start), steps, steps or math.inf, rules, progress
     )
 
 
@@ -88,7 +88,7 @@ def resume(
     if not isinstance(run, Run):
         raise InputTypeError(f"resume takes the result of minimize, not a {type(run).__name__}.")
     steps, rules = read_steps(steps), _read_rules(stop, callback, every)
-    saved, ledger = run.checkpoint, run.checkpoint.ledger.copy()
+    saved, run_state = run.checkpoint, run.checkpoint.run_state.copy()
     was_lost = isinstance(saved.request.method, str) and saved.request.method == LOST
     if was_lost and method is None:
         raise InputError("An optax optimiser cannot be pickled. Pass the same one as method=.")
@@ -96,29 +96,31 @@ def resume(
     problem = request.problem(run.params)
     is_new = method is not None and not was_lost
     if is_new:
-        ledger.stage = ledger.jumps = 0
+        run_state.stage = run_state.jumps = 0
     if is_new or run.status == Status.STEP_LIMIT:
-        ledger.stage_began = run.steps
+        run_state.stage_began = run.steps
     evaluations = (steps or math.inf) if is_new else math.inf if saved.was_reduced else 0
     afresh = is_new or run.status in (Status.DIVERGED, Status.NOT_FINITE)
-    return _run(request, problem, ledger, steps, evaluations, rules, progress, afresh)
+    return _run(request, problem, run_state, steps, evaluations, rules, progress, afresh)
 
 
 def _run(
     request: Request,
     problem: Problem,
-    ledger: Ledger,
+    run_state: RunState,
     steps: int | None,
     evaluations: float,
     rules: tuple[Rule, ...],
     progress: bool | None,
     afresh: bool = False,
 ) -> Run:
-    stepped = request.stepped(problem, ledger.start, evaluations)
-    course = Course(judged(problem), stepped, request.plan(problem, stepped), ledger, steps, rules)
+    stepped = request.stepped(problem, run_state.start, evaluations)
+    descent = Descent(
+        judged(problem), stepped, request.plan(problem, stepped), run_state, steps, rules
+    )
     if afresh:
-        course.begin(problem.start)
-    return checked(run_all(problem, [request], [course], progress, lambda runs: runs[0]))
+        descent.begin(problem.start)
+    return checked(run_all(problem, [request], [descent], progress, lambda runs: runs[0]))
 
 
 def checked(run: Run) -> Run:

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxgd.accelerate.door import accelerate
 from jaxgd.descent import outcome
-from jaxgd.descent.course import Course
+from jaxgd.descent.descent import Descent
 from jaxgd.descent.driver import drive
-from jaxgd.descent.ledger import Ledger
+from jaxgd.descent.state import RunState
 from jaxgd.errors import ConvergenceWarning, InputError, Interrupted
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method
 from jaxgd.problem.minibatches import minibatches
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
-from jaxgd.problem.quadratic import reduced
-from jaxgd.problem.source import PACKAGE_FOLDER
+from jaxgd.program.source import PACKAGE_FOLDER
 from jaxgd.results import Run
 
 STOCHASTIC_STEPS = 10_000  # minibatches never settle, so the usual million would all be spent
@@ -53,14 +53,15 @@ class Request:
         """What the loop runs on: minibatches, the reduced cost, or the cost as it is."""
         adaptive = self.method is None or getattr(self.method, "adaptive", False)
         if self.batch_size is None:
-            cheaper = None if adaptive else reduced(problem.objective, x, evaluations)
-            return cheaper or problem.objective
+            near = None if adaptive else x
+            return accelerate(problem.objective, near=near, evaluations=evaluations)
         if (adaptive and self.method is not None) or self.gradient is not None:
             raise InputError(
                 "batch_size works with gradient_descent(rate) and optax optimisers, on gradients "
                 "from autodiff. A line search would be misled by the noise of the batches."
             )
-        return minibatches(problem, self.cost, self.batch_size)
+        batches = minibatches(problem, self.cost, self.batch_size)
+        return replace(batches, objective=accelerate(batches.objective, is_template=True))
 
     def plan(self, problem: Problem, stepped: Any) -> list[plans.Stage]:
         if self.batch_size is not None:
@@ -85,7 +86,7 @@ LOST = "an optax optimiser that was not pickled"
 @dataclass(frozen=True)
 class Checkpoint:
     request: Request
-    ledger: Ledger
+    run_state: RunState
     was_reduced: bool
 
 
@@ -99,25 +100,25 @@ def judged(problem: Problem) -> Objective:
 def run_all(
     problem: Problem,
     requests: Sequence[Request],
-    courses: Sequence[Course],
+    descents: Sequence[Descent],
     progress: bool | None,
     gather: Callable[[list[Run]], Any],
 ) -> Any:
-    """Drive the courses, and `gather` their runs into the result. Ctrl-C raises it, so far."""
+    """Drive the descents, and `gather` their runs into the result. Ctrl-C raises it, so far."""
 
-    def runs(make: Callable[[Course, Any], Run]) -> Any:
-        def one(request: Request, course: Course) -> Run:
-            was_reduced = course.evaluated.path == "quadratic"
-            return make(course, lambda c: Checkpoint(request, c.checkpoint(), was_reduced))
+    def runs(make: Callable[[Descent, Any], Run]) -> Any:
+        def one(request: Request, descent: Descent) -> Run:
+            was_reduced = descent.evaluated.path == "quadratic"
+            return make(descent, lambda c: Checkpoint(request, c.checkpoint(), was_reduced))
 
-        return gather(list(map(one, requests, courses)))
+        return gather(list(map(one, requests, descents)))
 
     try:
-        for course in courses:
-            if not course.ledger.methods:
-                course.begin(course.ledger.start)
-        drive(courses, progress, requests[0].seed)
-        return runs(lambda course, checkpoint: outcome.finished(problem, course, checkpoint))
+        for descent in descents:
+            if not descent.run_state.methods:
+                descent.begin(descent.run_state.start)
+        drive(descents, progress, requests[0].seed)
+        return runs(lambda descent, checkpoint: outcome.finished(problem, descent, checkpoint))
     except KeyboardInterrupt:
         interrupt(runs(outcome.interrupted))
 

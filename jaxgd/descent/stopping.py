@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputTypeError
-from jaxgd.problem.arrays import positive_number
-from jaxgd.problem.layout import Layout
+from jaxgd.inputs.arrays import positive_number
+from jaxgd.inputs.layout import Layout
 from jaxgd.results import Snapshot
 
 

@@ -8,11 +8,10 @@ from jax import lax
 from jaxgd.fitting.plain import attempt
 from jaxgd.fitting.statistics import goodness, sum_of_squares, total_squares
 from jaxgd.fitting.uncertainty import on_bound
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.linear import diagonal
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.cpu.fusion import as_one_kernel
-from jaxgd.problem.devices import Home, split_batch
 from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.runtime.devices import OptionalSharding, split_batch
 
 
 class Job(NamedTuple):
@@ -40,7 +39,12 @@ class Outcome(NamedTuple):
 
 
 def fit_groups(
-    objective: LeastSquares, sigma: Array | None, jobs: Job, groups: int, rules: Rules, over: Home
+    objective: LeastSquares,
+    sigma: Array | None,
+    jobs: Job,
+    groups: int,
+    rules: Rules,
+    over: OptionalSharding,
 ) -> Outcome:
     """Every job's outcome. `sigma` is for jobs without their own.
 
@@ -69,7 +73,7 @@ def _fit_one(objective: LeastSquares, job: Job, rules: Rules) -> Outcome:
 
     objective = objective.with_data(data)
     arguments = objective, objective.clip(job.start), job.limit * clean
-    found = as_one_kernel(attempt, *arguments) if objective.is_tuned else attempt(*arguments)
+    found = objective.evaluator.loop(attempt, *arguments)
     # Squares of float32 values leave its range in units that are not at all extreme.
     is_wide = found.cost.dtype == jnp.result_type(float)
     chi_square = 2 * found.cost if is_wide else sum_of_squares(objective.residuals(found.x))

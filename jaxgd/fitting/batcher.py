@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd.accelerate.door import accelerate
 from jaxgd.fitting.batch import Job, Outcome, Rules, fit_groups
 from jaxgd.fitting.datasets import Datasets, Rows
 from jaxgd.fitting.missing import should_drop, with_missing, zero_weight_drops
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.observations import Observations, refuse_too_few, trace_residuals
-from jaxgd.problem import devices
-from jaxgd.problem.cache import run_compiled
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import problem_from
-from jaxgd.problem.tracing import Trace
+from jaxgd.program.tracing import Trace
+from jaxgd.runtime import devices
+from jaxgd.runtime.cache import run_compiled
 
 CPU_GROUP, GPU_GROUP = 2**12, 2**22  # points that step together: a CPU's cache, or a whole GPU
 CPU_GROUPS = 16  # to one compiled call, so that Python's share is small
@@ -44,9 +45,10 @@ class Batcher:
         is_shared = not datasets.starts.strides[0]  # if so, a bad start is a fault of the call
         start = datasets.starts[0] if is_shared and len(datasets.ys) > 1 else None
         given = trace, model.layout, start, options.bounds, options.device
-        self.objective = problem_from(*given, "model", LeastSquares, is_template=True).objective
+        self.objective = problem_from(*given, "model", LeastSquares).objective
+        self.objective = accelerate(self.objective, is_template=True)
         refuse_too_few(first.y.size, self.objective)
-        self.home = devices.batch_home(self.objective.home)
+        self.sharding = devices.batch_sharding(self.objective.sharding)
 
     def run(self, rows: np.ndarray, limit: int) -> Iterator[tuple[Rows, Outcome]]:
         """Take up to `limit` steps on each of `rows`, which are in order."""
@@ -56,8 +58,8 @@ class Batcher:
         calls = [rows[first : first + size] for first in range(0, len(rows), size)]
         yield self._call(calls[0], groups, size, limit)  # alone, so that it compiles once
         # XLA runs such small arrays on one core, so Python's threads bring in the others.
-        threads = devices.cores() if devices.on_cpu(self.home) else FEEDERS
-        pool = ThreadPoolExecutor(threads if devices.batch_parts(self.home) == 1 else 1)
+        threads = devices.cores() if devices.on_cpu(self.sharding) else FEEDERS
+        pool = ThreadPoolExecutor(threads if devices.batch_parts(self.sharding) == 1 else 1)
         try:
             yield from pool.map(lambda rows: self._call(rows, groups, size, limit), calls[1:])
         finally:
@@ -65,7 +67,7 @@ class Batcher:
 
     def _shape(self) -> tuple[int, int]:
         """A device's groups and all the fits in a call: few shapes, since each is compiled."""
-        on_cpu, parts = devices.on_cpu(self.home), devices.batch_parts(self.home)
+        on_cpu, parts = devices.on_cpu(self.sharding), devices.batch_parts(self.sharding)
         count = 2 ** math.ceil(math.log2(len(self.datasets.ys) / parts + 1))
         group = min(max((CPU_GROUP if on_cpu else GPU_GROUP) // self.first.y.size, 1), count)
         groups = min(CPU_GROUPS if on_cpu else 1, math.ceil(count / group))
@@ -82,9 +84,10 @@ class Batcher:
             datasets.starts[taken],
             np.int32(limit) * (np.arange(size) < count),
         )
-        settings: dict[str, Any] = {"groups": groups, "rules": self.rules, "over": self.home}
+        settings: dict[str, Any] = {"groups": groups, "rules": self.rules, "over": self.sharding}
+        settings["options"] = self.objective.evaluator.options
         found = run_compiled(
-            fit_groups, self.objective, self.sigma, jobs, home=self.home, **settings
+            fit_groups, self.objective, self.sigma, jobs, sharding=self.sharding, **settings
         )
         return kept, jax.tree.map(lambda array: array[:count], devices.to_host(found))
 

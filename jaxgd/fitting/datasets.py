@@ -17,11 +17,11 @@ from jaxgd.fitting.observations import (
     trace_residuals,
 )
 from jaxgd.fitting.starts import read_starts
-from jaxgd.problem import devices
-from jaxgd.problem.arrays import Array, is_table, namespace, refuse_misaligned, to_array, to_floats
-from jaxgd.problem.layout import read_start
-from jaxgd.problem.program import Traced
+from jaxgd.inputs.arrays import Array, is_table, namespace, refuse_misaligned, to_array, to_floats
+from jaxgd.inputs.layout import read_start
+from jaxgd.program.program import Traced
 from jaxgd.results import Fit, trees
+from jaxgd.runtime import devices
 
 Rows = slice | np.ndarray
 
@@ -83,13 +83,15 @@ def read_datasets(
     function: Any, x: Any, ys: Any, start: Any, sigma: Any, options: Options
 ) -> Datasets:
     refuse_misaligned({"ys": ys, "x": x, "sigma": sigma, "start": start})
-    home = devices.batch_home(devices.home_of((), options.device))
-    ys = _read_ys(ys, home)
-    sigma = None if sigma is None else _read_sigma(sigma, ys, home)
+    sharding = devices.batch_sharding(devices.sharding_of((), options.device))
+    ys = _read_ys(ys, sharding)
+    sigma = None if sigma is None else _read_sigma(sigma, ys, sharding)
 
     def assemble(model: Model, starts: np.ndarray) -> Datasets:
         model = model.named_after(x)
-        datasets = Datasets(model, *_read_x(model, x, ys.shape, home), ys, sigma, starts, options)
+        datasets = Datasets(
+            model, *_read_x(model, x, ys.shape, sharding), ys, sigma, starts, options
+        )
         try:
             return replace(datasets, model=trace_residuals(model, datasets.row(0))[0])
         except InputError as error:
@@ -103,14 +105,16 @@ def read_datasets(
     return assemble(*read_starts(function, start, options.bounds, ys.shape, assemble))
 
 
-def _read_ys(ys: Any, home: devices.Home) -> Array:
-    ys = devices.numpy_unless_on(home, to_floats(ys, "ys", masked_as_nan=True))
+def _read_ys(ys: Any, sharding: devices.OptionalSharding) -> Array:
+    ys = devices.numpy_unless_on(sharding, to_floats(ys, "ys", masked_as_nan=True))
     if ys.ndim < 2 or not ys.size:
         raise InputError(f"ys must have a row for each data set, but has shape {ys.shape}.")
     return ys[:, :, 0] if ys.ndim == 3 and ys.shape[2] == 1 else ys
 
 
-def _read_x(model: Model, x: Any, shape: tuple[int, ...], home: devices.Home) -> tuple[Any, bool]:
+def _read_x(
+    model: Model, x: Any, shape: tuple[int, ...], sharding: devices.OptionalSharding
+) -> tuple[Any, bool]:
     """x, and whether it has a row for each data set. What is shared is copied."""
     is_sequence = isinstance(x, list | tuple) and len(x) == shape[0]
     is_rows = is_sequence and all(getattr(row, "shape", None) == shape[1:] for row in x)
@@ -125,7 +129,7 @@ def _read_x(model: Model, x: Any, shape: tuple[int, ...], home: devices.Home) ->
         if not isinstance(leaf, np.ndarray | jax.Array):
             return leaf
         has_rows = is_own and leaf.shape == shape
-        return devices.numpy_unless_on(home, leaf) if has_rows else np.array(leaf)
+        return devices.numpy_unless_on(sharding, leaf) if has_rows else np.array(leaf)
 
     _, leaves, treedef = trees.flatten(read_x(x, "x") if stacks and not is_own else whole)
     return treedef.unflatten(map(kept, leaves)), is_own
@@ -135,9 +139,9 @@ def output_shape(function: Traced) -> tuple[int, ...]:
     return function.program.avals[function.program.outputs[0]].shape
 
 
-def _read_sigma(sigma: Any, ys: Array, home: devices.Home) -> Array:
+def _read_sigma(sigma: Any, ys: Array, sharding: devices.OptionalSharding) -> Array:
     """Of the shape of `ys`, unless it is shared."""
-    array = devices.numpy_unless_on(home, to_floats(sigma, "sigma", masked_as_nan=True))
+    array = devices.numpy_unless_on(sharding, to_floats(sigma, "sigma", masked_as_nan=True))
     per_set = (len(ys),) + (1,) * (ys.ndim - 1)
     if array.shape in (ys.shape, per_set):
         return namespace(array).broadcast_to(array, ys.shape)

@@ -15,12 +15,12 @@ from jaxgd.fitting.robust import robust_errors, solve_robustly
 from jaxgd.fitting.solve import Solution, solve
 from jaxgd.fitting.statistics import goodness, sum_of_squares, total_squares
 from jaxgd.fitting.uncertainty import estimate_fields, rank_of
-from jaxgd.problem import devices
-from jaxgd.problem.arrays import Array, namespace, positive_number
-from jaxgd.problem.cache import run_compiled
-from jaxgd.problem.least_squares import LOSSES, LeastSquares, residuals
+from jaxgd.inputs.arrays import Array, namespace, positive_number
+from jaxgd.problem.least_squares import LOSSES, LeastSquares
 from jaxgd.problem.problem import problem_from, refuse_tracers
 from jaxgd.results import Fit, Status
+from jaxgd.runtime import devices
+from jaxgd.runtime.cache import run_compiled
 
 MAX_PARAMETERS = 5000  # the covariance alone is then 200 MB
 
@@ -125,10 +125,10 @@ def _summarise(
     options: Options,
 ) -> Fit:
     objective, finding, absolute = solution.objective, solution.finding, options.absolute_sigma
-    if devices.is_mesh(objective.home):  # the residuals stay sharded
-        scaled = run_compiled(residuals, objective, finding.x)
+    if devices.is_mesh(objective.sharding):  # the residuals stay sharded
+        scaled = run_compiled(LeastSquares.residuals, objective, finding.x)
     else:
-        scaled = objective.fetch(residuals, finding.x)
+        scaled = objective.residuals(finding.x)
     facts = _facts(solution, scaled, data, options)
     factor = 1.0 if absolute else math.sqrt(facts["reduced_chi_square"])
     factor = factor if robust_scatter is None else robust_scatter
@@ -144,7 +144,7 @@ def _summarise(
         dropped=data.dropped,
         steps=solution.steps,
         method=solution.method,
-        device=devices.describe(objective.home),
+        device=devices.describe(objective.sharding),
         x=data.x,
         y=data.y,
         sigma=data.sigma,

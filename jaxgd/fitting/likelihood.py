@@ -1,11 +1,11 @@
 """`uncertainty`: standard errors for a run whose cost is a negative log-likelihood."""
 
 from jaxgd.descent.request import judged
-from jaxgd.descent.verdict import examine
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.fitting.fit import MAX_PARAMETERS
 from jaxgd.fitting.uncertainty import estimate_fields
 from jaxgd.results import Estimate, Run, Status
+from jaxgd.verdict.verdict import examine
 
 
 def uncertainty(run: Run) -> Estimate:
@@ -29,7 +29,9 @@ def uncertainty(run: Run) -> Estimate:
     if problem.layout.size > MAX_PARAMETERS:
         raise InputError(f"A covariance is limited to {MAX_PARAMETERS:,} parameters.")
     objective = judged(problem)
-    finding = examine(objective, problem.start, run.checkpoint.ledger.start, dense=MAX_PARAMETERS)
+    finding = examine(
+        objective, problem.start, run.checkpoint.run_state.start, dense=MAX_PARAMETERS
+    )
     if finding.at_kink:
         raise InputError("The minimum lies at a kink, where curvature gives no errors.")
     message = "Errors are from the Hessian, with the cost as a negative log-likelihood."

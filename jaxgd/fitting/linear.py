@@ -6,12 +6,12 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.descent.local import Local, from_normal_equations, is_finite
-from jaxgd.descent.verdict import Finding, Kind
-from jaxgd.methods.tolerance import shortfall
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.devices import is_mesh
+from jaxgd.inputs.arrays import Array
 from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.runtime.devices import is_mesh
+from jaxgd.verdict.local import Local, from_normal_equations, is_finite
+from jaxgd.verdict.tolerances import shortfall
+from jaxgd.verdict.verdict import Finding, Kind
 
 MAX_ROUNDS = 5
 ILL_CONDITIONED = 300  # the Jacobian's condition number; its square times eps is 1e-11
@@ -36,7 +36,7 @@ def solve_linear(objective: LeastSquares, start: np.ndarray) -> tuple[Finding, i
 
 def _finding(objective: LeastSquares, x: np.ndarray, start: np.ndarray, local: Local) -> Finding:
     with np.errstate(all="ignore"):
-        left = shortfall(x, local.step, local.cost, local.stiffness, start, objective.eps)
+        left = shortfall(x, local.step, local.cost, local.hessian_diagonal, start, objective.eps)
     kind = Kind.MINIMUM if left.max() <= 1 else Kind.SHORT
     return Finding(
         kind if is_finite(local) else Kind.NOT_FINITE, x, local, left, ill_conditioned=True
@@ -46,8 +46,10 @@ def _finding(objective: LeastSquares, x: np.ndarray, start: np.ndarray, local: L
 def _needs_refinement(objective: LeastSquares, local: Local) -> bool:
     assert local.root is not None
     entries = objective.points * len(local.step)
-    condition = np.abs(local.root * np.sqrt(local.stiffness)[:, None]).max(initial=0)
-    return condition > ILL_CONDITIONED and entries <= MAX_REFINED and not is_mesh(objective.home)
+    condition = np.abs(local.root * np.sqrt(local.hessian_diagonal)[:, None]).max(initial=0)
+    return (
+        condition > ILL_CONDITIONED and entries <= MAX_REFINED and not is_mesh(objective.sharding)
+    )
 
 
 def _design(objective: LeastSquares, x: Array) -> tuple[Array, Array]:

@@ -14,9 +14,9 @@ from jaxgd.fitting.batcher import Batcher
 from jaxgd.fitting.datasets import Datasets, read_datasets
 from jaxgd.fitting.fit import Options
 from jaxgd.fitting.source import source_of
-from jaxgd.problem import devices
 from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Fits, Status
+from jaxgd.runtime import devices
 
 SECOND_LIMIT = 1000
 FIRST_LIMIT = 25  # steps; the few fits that need more are gathered, so they hold up only each other
@@ -48,8 +48,12 @@ def fit_many(
     """
     refuse_tracers("fit_many", [x, ys, start])
     own = [array for array in (ys, x, sigma) if isinstance(array, jax.Array)]
-    if device is None and (home := devices.home_of(own)) is not None and not devices.is_mesh(home):
-        (device,) = devices.devices_of(home)
+    if (
+        device is None
+        and (sharding := devices.sharding_of(own)) is not None
+        and not devices.is_mesh(sharding)
+    ):
+        (device,) = devices.devices_of(sharding)
     options = Options(absolute_sigma, bounds, missing=missing, progress=progress, device=device)
     work = _Work(read_datasets(model, x, ys, start, sigma, options))
     try:
@@ -132,7 +136,7 @@ class _Work:
             converged=converged,
             status=status,
             message=message,
-            device=devices.describe(self.batcher.home),
+            device=devices.describe(self.batcher.sharding),
             error_dof=math.inf if absolute else np.maximum(self.numbers["dof"], 1),
             source=source_of(self.datasets, self.numbers["params"]),
         )

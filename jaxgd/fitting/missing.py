@@ -9,12 +9,12 @@ import numpy as np
 from jaxgd.errors import InputError, JaxgdError, NotFiniteError, unknown_name
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.observations import Observations, trace_residuals
-from jaxgd.problem.arrays import Array, first_not_finite
-from jaxgd.problem.data import Columns
-from jaxgd.problem.devices import is_sharded
-from jaxgd.problem.program import Program, trace
-from jaxgd.problem.rows import plan_passes
-from jaxgd.problem.tracing import Trace
+from jaxgd.inputs.arrays import Array, first_not_finite
+from jaxgd.inputs.data import Columns
+from jaxgd.program.program import Program, trace
+from jaxgd.program.rows import plan_passes
+from jaxgd.program.tracing import Trace
+from jaxgd.runtime.devices import is_sharded
 
 
 def should_drop(missing: Any) -> bool:

@@ -11,15 +11,15 @@ import numpy as np
 
 from jaxgd.errors import CostError, InputError, unknown_name
 from jaxgd.fitting.uncertainty import Spread
-from jaxgd.problem.arrays import Array, is_table, to_array
+from jaxgd.inputs.arrays import Array, is_table, to_array
+from jaxgd.inputs.data import Columns, numeric_columns, read_arrays
+from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import Bounds, read_bounds
-from jaxgd.problem.cache import run_compiled
-from jaxgd.problem.data import Columns, numeric_columns, read_arrays
-from jaxgd.problem.layout import Layout, read_start
-from jaxgd.problem.program import Traced
-from jaxgd.problem.tracing import Trace, require_callable, trace_user
+from jaxgd.program.program import Traced
+from jaxgd.program.tracing import Trace, require_callable, trace_user
 from jaxgd.results import Derived, trees
 from jaxgd.results.trees import PyTree
+from jaxgd.runtime.cache import run_compiled
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxgd.errors import InputError, JaxgdError
 from jaxgd.fitting.model import Model, forms, read_x
-from jaxgd.problem.arrays import Array, refuse_misaligned, to_floats
-from jaxgd.problem.data import Columns
-from jaxgd.problem.devices import is_sharded, on_cpu, with_automatic_axes
+from jaxgd.inputs.arrays import Array, refuse_misaligned, to_floats
+from jaxgd.inputs.data import Columns
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
-from jaxgd.problem.tracing import Trace, trace_user
+from jaxgd.program.tracing import Trace, trace_user
 from jaxgd.results import trees
 from jaxgd.results.trees import PyTree
+from jaxgd.runtime.devices import is_sharded, on_cpu, with_automatic_axes
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def as_fitted(data: Observations, model: Model, problem: Problem) -> Observation
         if not isinstance(array, np.ndarray):
             return array
         copy = placed.get(id(array), array)
-        if copy is array or not on_cpu(objective.home) or is_sharded(copy):
+        if copy is array or not on_cpu(objective.sharding) or is_sharded(copy):
             return array.copy()
         return array.copy() if np.may_share_memory(copy := np.asarray(copy), array) else copy
 

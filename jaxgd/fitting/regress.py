@@ -18,12 +18,12 @@ from jaxgd.fitting.observations import (
 )
 from jaxgd.fitting.statistics import total_squares
 from jaxgd.fitting.uncertainty import Spread
-from jaxgd.problem.arrays import Array, is_table, to_array
-from jaxgd.problem.data import Columns
-from jaxgd.problem.devices import is_sharded
-from jaxgd.problem.layout import read_start
+from jaxgd.inputs.arrays import Array, is_table, to_array
+from jaxgd.inputs.data import Columns
+from jaxgd.inputs.layout import read_start
 from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Fit
+from jaxgd.runtime.devices import is_sharded
 
 FAR_FROM_ZERO = 100  # times its range: a column beyond this would cost the fit two digits or more
 SAMPLED_ROWS = 256  # enough to tell a column's range to within that

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.descent.local import from_normal_equations
 from jaxgd.fitting.observations import Observations
 from jaxgd.fitting.solve import Solution, solve
 from jaxgd.fitting.uncertainty import rank_of
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.devices import is_mesh
-from jaxgd.problem.least_squares import LOSSES, LeastSquares, residuals
+from jaxgd.inputs.arrays import Array
+from jaxgd.problem.least_squares import LOSSES, LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
+from jaxgd.runtime.devices import is_mesh
+from jaxgd.verdict.local import from_normal_equations
 
 MAD_TO_SIGMA = 1.4826  # for normal noise
 SCALE_ROUNDS, SCALE_SETTLED = 30, 1e-4  # it settles in about five, far inside its own error
@@ -50,10 +50,10 @@ def _estimated_scale(objective: LeastSquares, x: np.ndarray, loss: str) -> float
     # A fit can pass through as many points as it has parameters, whatever the noise.
     last = objective.points - 1
     ranks = np.array([last // 2, (last + 1) // 2, min(x.size, last), last])
-    if is_mesh(objective.home):
+    if is_mesh(objective.sharding):
         sizes = objective.fetch(_sizes_by_counting, x, ranks)
     else:
-        sizes = np.sort(np.abs(objective.fetch(residuals, x)))[ranks]
+        sizes = np.sort(np.abs(objective.residuals(x)))[ranks]
     median, least_free = sizes[0] / 2 + sizes[1] / 2, sizes[2]
     # If most points fit exactly, the rest would have infinite z. Keep a sliver of scale.
     sliver = max(objective.eps**0.5 * sizes[-1], np.finfo(x.dtype).tiny ** 0.25)

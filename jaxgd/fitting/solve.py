@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.descent.course import Course
+from jaxgd.accelerate.door import accelerate
+from jaxgd.descent.descent import Descent
 from jaxgd.descent.diagnosis import CENTRE, converged_message
 from jaxgd.descent.driver import drive
-from jaxgd.descent.ledger import new_ledger
 from jaxgd.descent.outcome import judge
-from jaxgd.descent.verdict import Finding, Kind
+from jaxgd.descent.state import new_run_state
 from jaxgd.errors import NotFiniteError
 from jaxgd.fitting.linear import solve_linear
 from jaxgd.fitting.plain import solve_plain
@@ -21,6 +21,7 @@ from jaxgd.methods.plan import Stage
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
+from jaxgd.verdict.verdict import Finding, Kind
 
 # A long curved valley can take thousands of steps, so the limit is about a second's work.
 STEP_WORK, FEWEST_STEPS, MOST_STEPS = 10**9, 500, 20_000
@@ -90,8 +91,8 @@ def _descend(
     objective = problem.objective
     limit = int(np.clip(STEP_WORK // (objective.work * x.size), FEWEST_STEPS, MOST_STEPS))
     plan = [Stage(method, limit)] + [Stage(BFGS(), limit)] * objective.traits.kinked
-    course = Course(objective, objective, plan, new_ledger(x), None)
-    course.begin(x)
-    drive([course], progress)
-    status, finding, message = judge(problem, course)
-    return Solution(objective, finding, status, message, course.steps, course.methods)
+    descent = Descent(objective, accelerate(objective), plan, new_run_state(x), None)
+    descent.begin(x)
+    drive([descent], progress)
+    status, finding, message = judge(problem, descent)
+    return Solution(objective, finding, status, message, descent.steps, descent.methods)

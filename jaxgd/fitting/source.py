@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxgd.errors import InputError
 from jaxgd.fitting.datasets import Datasets, output_shape
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.cache import run_compiled
-from jaxgd.problem.devices import cores
-from jaxgd.problem.layout import Layout
-from jaxgd.problem.program import Traced
+from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.layout import Layout
+from jaxgd.program.program import Traced
 from jaxgd.results import Fit
+from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.devices import cores
 
 PREDICTED_NUMBERS = 2**22  # in one compiled call, which bounds its memory
 CHECKED_NUMBERS = 2**17  # under one checksum, which then costs less than a fit

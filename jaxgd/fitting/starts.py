@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd.errors import InputError, JaxgdError
 from jaxgd.fitting.model import Model, read_model
 from jaxgd.fitting.observations import read_values
-from jaxgd.problem.arrays import is_table, to_floats
+from jaxgd.inputs.arrays import is_table, to_floats
 from jaxgd.results import Fits
 
 Starts = tuple[Model, np.ndarray]  # the array has a row for each data set, or one row for all

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.problem.arrays import Array, namespace
+from jaxgd.inputs.arrays import Array, namespace
 
 
 def sum_of_squares(values: Array) -> Array:

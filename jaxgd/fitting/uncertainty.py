@@ -4,21 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.descent.verdict import Finding
-from jaxgd.problem.arrays import Array
+from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.layout import Layout
 from jaxgd.problem.bounds import Bounds
-from jaxgd.problem.cache import run_compiled
-from jaxgd.problem.guards import guarded
-from jaxgd.problem.layout import Layout
 from jaxgd.problem.objective import Objective
-from jaxgd.problem.program import Traced
-from jaxgd.problem.tracing import require_callable, trace_user
+from jaxgd.program.jacobian import linearise
+from jaxgd.program.program import Traced
+from jaxgd.program.tracing import require_callable, trace_user
 from jaxgd.results import Derived, trees
 from jaxgd.results.trees import PyTree
+from jaxgd.runtime.cache import run_compiled
+from jaxgd.verdict.verdict import Finding
 
 UNMOVED = 1e-6  # a share of a flat direction below this is the rounding of that direction
 
@@ -97,12 +96,8 @@ def _scaled(values: Array, factor: float) -> np.ndarray:
 
 
 def _linearised(function: Traced, x: Array, layout: Layout) -> tuple[Array, Array]:
-    def plain(x: Array) -> Array:
-        return function(*layout.leaves(x))[0]
-
-    if any(op.name == "custom_vjp_call" for op in function.program.ops):
-        return plain(x), jax.jacrev(plain)(x)
-    return plain(x), jax.jacfwd(lambda x: guarded(function, layout.leaves(x))[0])(x)
+    value, columns = linearise(function, layout, x)
+    return value, jnp.moveaxis(jnp.asarray(columns), 0, -1)
 
 
 def rank_of(finding: Finding) -> int:
@@ -121,8 +116,8 @@ def estimate_fields(
 ) -> dict[str, Any]:
     """The fields that every `Estimate` has. `scatter` multiplies the errors."""
     local, x, size, bounds = finding.local, finding.x, len(finding.x), objective.bounds
-    units = np.where(local.stiffness > 0, local.stiffness, 1) ** -0.5
-    without_effect = np.eye(size)[~local.held & (local.stiffness == 0)]
+    units = np.where(local.hessian_diagonal > 0, local.hessian_diagonal, 1) ** -0.5
+    without_effect = np.eye(size)[~local.held & (local.hessian_diagonal == 0)]
     flat = np.reshape([*local.doubtful, *without_effect], (-1, size)).T
     root = np.full((size, 1), np.nan) if local.root is None else local.root
     spread = Spread(shown, x, root, scatter, flat, units, on_bound(bounds, x))

@@ -9,9 +9,9 @@ from jaxgd.errors import NotFiniteError
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.gradients.numeric import Differences
 from jaxgd.gradients.slips import name_slip
-from jaxgd.problem.objective import Objective, value_and_grad
+from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
-from jaxgd.problem.tracing import require_callable
+from jaxgd.program.tracing import require_callable
 from jaxgd.results import GradientReport
 
 EACH = 32  # parameters that get a difference of their own; the rest share random directions
@@ -79,7 +79,7 @@ def assert_gradient(
 
 def _check(problem: Problem, formula: Callable[..., Any] | None) -> GradientReport:
     objective, layout, x = problem.objective, problem.layout, problem.start
-    if not np.isfinite(objective.fetch(value_and_grad, x)[0]):
+    if not np.isfinite(objective.value_and_grad(x)[0]):
         raise NotFiniteError(f"At these parameters, {locate_not_finite(problem, x)}")
     scale = _nearby_scale(objective, x)
     points, autodiff = _points(objective, x, scale)
@@ -164,7 +164,7 @@ def _points(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`x` and points nearby at which the cost is finite, and the gradient at each."""
     random = np.random.default_rng(0)
-    points, gradients = [x], [objective.fetch(value_and_grad, x)[1]]
+    points, gradients = [x], [objective.value_and_grad(x)[1]]
     for attempt in range(10 * NEARBY):
         signs = (
             random.choice([-1, 1], x.size)
@@ -172,7 +172,7 @@ def _points(
             else np.where(x < 0, 1, -1) * (-1) ** attempt
         )
         move = scale * signs * random.uniform(0.5, 1.5, x.size) / 4 ** (attempt // NEARBY)
-        cost, gradient = objective.fetch(value_and_grad, (x + move).astype(x.dtype))
+        cost, gradient = objective.value_and_grad((x + move).astype(x.dtype))
         if np.isfinite(cost) and np.isfinite(gradient).all():
             points.append((x + move).astype(x.dtype))
             gradients.append(gradient)

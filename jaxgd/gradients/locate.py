@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.problem.arrays import first_not_finite
+from jaxgd.inputs.arrays import first_not_finite
 from jaxgd.problem.problem import Problem
-from jaxgd.problem.program import Op, Program
-from jaxgd.problem.source import line_of
+from jaxgd.program.program import Op, Program
+from jaxgd.program.source import line_of
 
 BOUND = (
     "Start where its argument is positive, and keep it so with bounds= or by fitting a logarithm."

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from jaxgd.problem.arrays import Array
+from jaxgd.inputs.arrays import Array
 from jaxgd.problem.objective import Objective
 
 RUNGS = 20  # steps, each four times the last: twelve orders of magnitude

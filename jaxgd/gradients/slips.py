@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxgd.problem.layout import Layout
+from jaxgd.inputs.layout import Layout
 
 MOST = 200  # wrong components that are looked into
 

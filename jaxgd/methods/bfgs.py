@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.linear import diagonal, generic, least_shift, scaled_solver
 from jaxgd.methods.secant import Memory, SecantMethod
-from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
 NUDGE = 1e-3  # of a parameter's natural step

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxgd.problem.arrays import Array
+from jaxgd.inputs.arrays import Array
 
 
 class State(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd.inputs.arrays import Array, positive_number
+from jaxgd.methods.barzilai_borwein import BarzilaiBorwein
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.found_rate import FoundRate
-from jaxgd.problem.arrays import Array, positive_number
 
 
 @jax.tree_util.register_dataclass
@@ -40,5 +40,5 @@ def gradient_descent(learning_rate: float | None = None) -> Method:
     ([1.0, 2.0], 2.5)
     """
     if learning_rate is None:
-        return FoundRate()
+        return BarzilaiBorwein()
     return GradientDescent(np.float64(positive_number(learning_rate, "learning_rate")))

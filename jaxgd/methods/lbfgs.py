@@ -10,10 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxgd.inputs.arrays import Array, whole_number
 from jaxgd.methods.contract import Method
 from jaxgd.methods.linear import inner
 from jaxgd.methods.secant import SecantMethod
-from jaxgd.problem.arrays import Array, whole_number
 
 LEEWAY = 3.0  # a diagonal within this factor of uniform is noise, and would only break symmetries
 
@@ -62,10 +62,10 @@ class LBFGS(SecantMethod):
         # Gilbert and Lemaréchal's update: rescale the diagonal to the new pair, then keep the
         # diagonal of the BFGS update of the Hessian.
         curvature = inner(moved, change)
-        stiffness = inner(change * model.diagonal, change) / curvature / model.diagonal
-        pull = stiffness * moved
+        hessian_diagonal = inner(change * model.diagonal, change) / curvature / model.diagonal
+        pull = hessian_diagonal * moved
         kept = jnp.maximum(1 - pull * moved * (1 / inner(pull, moved)), 1e-6)
-        diagonal = 1 / (stiffness * kept + change * change * (1 / curvature))
+        diagonal = 1 / (hessian_diagonal * kept + change * change * (1 / curvature))
 
         i = jnp.where(valid, learnt % self.memory, self.memory)
         moves = model.moves.at[i].set(jnp.where(valid, moved, 0))

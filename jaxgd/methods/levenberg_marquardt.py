@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.linear import diagonal, least_shift, scaled_solver
-from jaxgd.methods.tolerance import cost_noise, shortfall
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.control import either
 from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.runtime.control import either
+from jaxgd.verdict.tolerances import cost_noise, shortfall
 
 FIRST_DAMPING = 1e-3  # Marquardt's usual choice: the first step is nearly Gauss-Newton's
 PATIENCE = 40  # steps in a row with no fall that the cost can show
@@ -49,13 +49,13 @@ class LevenbergMarquardt(Method):
         trial = objective.clip(x + jnp.where(jnp.isfinite(step), step, 0))
         cost, gradient, gram = objective.normal_equations(trial)
 
-        moved, stiffness = trial - x, diagonal(old.gram)
+        moved, hessian_diagonal = trial - x, diagonal(old.gram)
         predicted = -jnp.sum(moved * (old.gradient + jnp.sum(old.gram * moved, 1) / 2))
-        fall, noise = old.cost - cost, cost_noise(x, old.cost, stiffness, eps)
+        fall, noise = old.cost - cost, cost_noise(x, old.cost, hessian_diagonal, eps)
         gain = jnp.where(jnp.abs(fall) + jnp.abs(predicted) <= noise, 1, fall / predicted)
         on_bound = objective.bounds is not None and objective.bounds.touched(trial).any()
         # A leap onto a plateau may lower the cost, but there is no way back from one.
-        alive = jnp.all(diagonal(gram) >= FADED * stiffness) | on_bound
+        alive = jnp.all(diagonal(gram) >= FADED * hessian_diagonal) | on_bound
         good = (gain > 1e-4) & (fall >= -noise) & (predicted >= -noise) & jnp.isfinite(gram.sum())
         good &= alive | (cost <= FADED * old.cost)
 
@@ -68,9 +68,9 @@ class LevenbergMarquardt(Method):
         rejected = old._replace(damping=damping, growth=old.growth * 2, idle=idle)
         x, new = either(good, (trial, accepted), (x, rejected))
 
-        stiffness = diagonal(new.gram)
-        left, _ = damped_step(objective, x, new.gradient, new.gram, stiffness, 0.0)
-        arrived = jnp.all(shortfall(x, left, new.cost, stiffness, new.start, eps) <= MARGIN)
+        hessian_diagonal = diagonal(new.gram)
+        left, _ = damped_step(objective, x, new.gradient, new.gram, hessian_diagonal, 0.0)
+        arrived = jnp.all(shortfall(x, left, new.cost, hessian_diagonal, new.start, eps) <= MARGIN)
         return State(x, arrived | (idle >= PATIENCE), new), old.cost
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.linear import inner
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.control import either
 from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import either
 
 SUFFICIENT = 1e-4  # the usual share of the predicted decrease that a step must deliver
 MAX_TRIALS = 60  # enough to find the scale of any float, and then bisect onto a kink
@@ -30,12 +30,12 @@ class _Bracket(NamedTuple):
 
 
 def line_search(
-    objective: Objective, here: Point, direction: Array, noise: Array, flatten: float
+    objective: Objective, here: Point, direction: Array, noise: Array, curvature: float
 ) -> tuple[Point, Array]:
     """A point along `direction`, within bounds, and the step's length; `here` and 0 on failure.
 
     The point meets the weak Wolfe conditions: the cost has fallen, and the slope has flattened to
-    `flatten` times the first. These suit kinks, too. Within `noise` the cost cannot show a fall,
+    `curvature` times the first. These suit kinks, too. Within `noise` the cost cannot show a fall,
     so there the slope alone decides. A trial that is not finite is simply too long.
     """
     first_slope = inner(here.gradient, direction)
@@ -66,7 +66,7 @@ def line_search(
             high,
             jnp.where(jnp.isinf(high), length * stride, jnp.where(low > 0, between, shrunk)),
             trials + 1,
-            (good & (slope >= flatten * first_slope))
+            (good & (slope >= curvature * first_slope))
             | (high - low <= 1e-3 * low)
             | (~good & jnp.all(x == here.x)),
         )

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.cpu.fusion import MAX_NUMBERS
+from jaxgd.inputs.arrays import Array
 
+SHORT_SUM = 2048  # numbers; XLA may hand a longer sum to a library
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
 
 
@@ -40,10 +40,10 @@ def cholesky(matrix: Array) -> tuple[Callable[[Array], Array], Array]:
     return solve, jnp.all(jnp.stack(pivots) > 0)
 
 
-def unit_diagonal(matrix: Array, stiffness: Array, held: Array) -> tuple[Array, Array]:
-    """`matrix` in units of unit `stiffness`, without the `held` entries, and those units."""
-    live = ~held & (stiffness > 0)
-    unit = jnp.where(live, lax.rsqrt(jnp.where(live, stiffness, 1)), 0)
+def unit_diagonal(matrix: Array, hessian_diagonal: Array, held: Array) -> tuple[Array, Array]:
+    """`matrix` in units of unit `hessian_diagonal`, without the `held` entries, and those units."""
+    live = ~held & (hessian_diagonal > 0)
+    unit = jnp.where(live, lax.rsqrt(jnp.where(live, hessian_diagonal, 1)), 0)
     scaled = jnp.where(live[:, None] & live, matrix * unit[:, None] * unit, 0)
     return scaled + np.eye(len(live), dtype=scaled.dtype) * ~live, unit
 
@@ -62,7 +62,7 @@ def inner(a: Array, b: Array) -> Array:
     """a·b, as a plain sum that XLA can keep in a small loop's kernel."""
     total = jnp.sum(a * b)
     # XLA would give a long sum to a library along with its readers, which run far slower there.
-    return total if a.size <= MAX_NUMBERS else lax.optimization_barrier(total)
+    return total if a.size <= SHORT_SUM else lax.optimization_barrier(total)
 
 
 def diagonal(matrix: Array) -> Array:

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.line_search import Point, downhill, line_search
 from jaxgd.methods.linear import cholesky, diagonal, generic, inner, least_shift, unit_diagonal
-from jaxgd.methods.tolerance import cost_noise, extent, shortfall
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.control import once_if
 from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import once_if
+from jaxgd.verdict.tolerances import cost_noise, extent, shortfall
 
-FLATTEN = 0.25  # below 1/e and 8/27, so that steps lengthen on an exponential or a quartic
+WOLFE_CURVATURE = 0.25  # below 1/e and 8/27, so that steps lengthen on an exponential or a quartic
 PATIENCE = 8  # steps in a row with no fall that the cost can show
 FIRST_SHIFT = 1e-2
 
@@ -47,17 +47,21 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     held = objective.held(x, gradient)
     gradient = jnp.where(held, 0, gradient)
     hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
-    stiffness = jnp.abs(diagonal(hessian))
-    noise = cost_noise(x, cost, stiffness, eps)
+    hessian_diagonal = jnp.abs(diagonal(hessian))
+    noise = cost_noise(x, cost, hessian_diagonal, eps)
 
     # Where there is no curvature, assume enough to move a parameter by its own size.
-    assumed = jnp.where(stiffness > 0, 0, jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x)))
+    assumed = jnp.where(
+        hessian_diagonal > 0, 0, jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x))
+    )
     hessian += np.eye(x.size, dtype=x.dtype) * assumed
     # With no slope either, only its coupling to others gives a parameter's units.
-    scales = jnp.where(stiffness + assumed > 0, stiffness + assumed, jnp.abs(hessian).max(1))
+    scales = jnp.where(
+        hessian_diagonal + assumed > 0, hessian_diagonal + assumed, jnp.abs(hessian).max(1)
+    )
     scaled, unit = unit_diagonal(hessian, scales, held)
     step, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
-    gain, travelled = -inner(gradient * unit, step), extent(x - start, stiffness)
+    gain, travelled = -inner(gradient * unit, step), extent(x - start, hessian_diagonal)
 
     def off_the_ridge(step: Array) -> Array:
         escape = _most_negative(scaled, shift)
@@ -69,8 +73,10 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     at_saddle = (shift > eps**0.5) & (gain <= noise + 1e-6 * travelled**2)
     direction = downhill(objective, x, unit * once_if(at_saddle, off_the_ridge, step))
 
-    new, length = line_search(objective, Point(x, cost, gradient), direction, noise, FLATTEN)
-    arrived = jnp.all(shortfall(x, direction, cost, stiffness, start, eps) <= 0.1)
+    new, length = line_search(
+        objective, Point(x, cost, gradient), direction, noise, WOLFE_CURVATURE
+    )
+    arrived = jnp.all(shortfall(x, direction, cost, hessian_diagonal, start, eps) <= 0.1)
     idle = jnp.where(new.cost < cost - noise, 0, idle + 1)
     done = arrived | (length == 0) | (idle >= PATIENCE)
     shift = jnp.where(shift > least_shift(x.size, eps), shift, last_shift)

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import Method, State
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.program import Traced, trace
+from jaxgd.program.program import Traced, trace
 
 
 @jax.tree_util.register_dataclass

@@ -5,23 +5,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
+from jaxgd.inputs.arrays import Array
+from jaxgd.methods.barzilai_borwein import BarzilaiBorwein
 from jaxgd.methods.bfgs import BFGS, BFGSFromHessian
 from jaxgd.methods.contract import Method
-from jaxgd.methods.found_rate import FoundRate
 from jaxgd.methods.lbfgs import LBFGS
 from jaxgd.methods.newton import Newton
 from jaxgd.methods.optax_method import from_optax, is_optimiser
 from jaxgd.methods.smoothing import Smoothing
-from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
 
-FEW = 128  # parameters; above this a Hessian costs more than the steps that it saves
+MAX_NEWTON_PARAMETERS = 128  # above this a Hessian costs more than the steps that it saves
 HANDFUL = 32  # parameters for which it pays whatever the data
 SEVERAL = 8  # parameters whose Hessian costs little more than a gradient
 PAIRS = 5, 30  # the least and the most that L-BFGS keeps
 CHEAP_HESSIAN = 10**7  # numbers computed
-DENSE = 2000  # parameters for which a matrix is still a fair last resort: 32 MB
-MAX_DENSE = 20_000  # a 3.2 GB matrix
+MAX_FALLBACK_PARAMETERS = 2000  # for which a matrix is still a fair last resort: 32 MB
+MAX_MATRIX_PARAMETERS = 20_000  # a 3.2 GB matrix
 STEP_LIMIT = 1_000_000  # for first-order methods; a line with a condition number of 1e4 needs half
 
 
@@ -36,34 +36,40 @@ def default_plan(objective: Objective) -> list[Stage]:
     size, traits = objective.layout.size, objective.traits
     # A pair costs each step a few passes over the parameters, which only a heavy cost dwarfs.
     limited = LBFGS(int(np.clip(traits.work // (4 * size), *PAIRS)))
-    if size > DENSE:
+    if size > MAX_FALLBACK_PARAMETERS:
         return plan(limited)
     if not traits.kinked:
-        is_cheap = size <= FEW and size * traits.work <= CHEAP_HESSIAN
+        is_cheap = size <= MAX_NEWTON_PARAMETERS and size * traits.work <= CHEAP_HESSIAN
         if not is_cheap and size > SEVERAL and traits.work >= size**2 and objective.bounds is None:
             gradients = size * traits.hessian_work // traits.work  # that take as long as a Hessian
-            first = [Stage(limited, gradients)] if size > FEW else []
+            first = [Stage(limited, gradients)] if size > MAX_NEWTON_PARAMETERS else []
             return [*first, Stage(BFGSFromHessian(), 40 + 2 * gradients), Stage(Newton(), 5000)]
         if is_cheap or size <= HANDFUL:
             return plan(Newton())
         return [Stage(limited, 20 * size), Stage(Newton(), 500)]
     # A smooth method crawls along a kink, but the minimum may well lie away from all of them.
-    first = [Stage(Newton(), 30) if size <= FEW else Stage(limited, 500)]
+    first = [Stage(Newton(), 30) if size <= MAX_NEWTON_PARAMETERS else Stage(limited, 500)]
     rounded = [Stage(Smoothing(), 300)] if traits.corners and objective.formula is None else []
-    return [*first, *rounded, Stage(BFGS(), 2000 + 100 * min(size, FEW)), Stage(Newton(), 200)]
+    return [
+        *first,
+        *rounded,
+        Stage(BFGS(), 2000 + 100 * min(size, MAX_NEWTON_PARAMETERS)),
+        Stage(Newton(), 200),
+    ]
 
 
 def plan(method: Method) -> list[Stage]:
-    first_order = not method.adaptive or isinstance(method, FoundRate)
+    first_order = not method.adaptive or isinstance(method, BarzilaiBorwein)
     return [Stage(method, STEP_LIMIT if first_order else 5000 if method == Newton() else 50_000)]
 
 
 def check_method(method: Any, size: int) -> None:
     """Refuse what is neither None, a jaxgd method, an optax optimiser nor a schedule."""
-    if isinstance(method, Newton | BFGS) and size > MAX_DENSE:
+    if isinstance(method, Newton | BFGS) and size > MAX_MATRIX_PARAMETERS:
         raise InputError(
             f"{method.name} keeps a matrix, which for {size:,} parameters would take "
-            f"{8 * size**2 / 1e9:,.1f} GB. Its limit is {MAX_DENSE:,}. Use jaxgd.lbfgs()."
+            f"{8 * size**2 / 1e9:,.1f} GB. Its limit is {MAX_MATRIX_PARAMETERS:,}. "
+            "Use jaxgd.lbfgs()."
         )
     if method is None or isinstance(method, Method) or is_optimiser(method) or _is_schedule(method):
         return

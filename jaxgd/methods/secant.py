@@ -4,14 +4,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.line_search import Point, downhill, line_search
 from jaxgd.methods.linear import inner
-from jaxgd.methods.tolerance import cost_noise, shortfall
-from jaxgd.problem.arrays import Array
 from jaxgd.problem.objective import Objective
+from jaxgd.verdict.tolerances import cost_noise, shortfall
 
-FLATTEN = 0.9  # the usual choice: most first trials pass
+WOLFE_CURVATURE = 0.9  # the usual choice: most first trials pass
 CAUTION = 1e-2  # of the first guess at a step; one that is too long may leave the nearest basin
 
 
@@ -60,16 +60,16 @@ class SecantMethod(Method):
         direction = downhill(objective, x, direction)
 
         # Along a kink the model's curvature grows without end, and says nothing about rounding.
-        stiffness = jnp.broadcast_to(0 if kinked else 1 / self.diagonal(model), x.shape)
-        noise = cost_noise(x, cost, stiffness, objective.eps)
+        hessian_diagonal = jnp.broadcast_to(0 if kinked else 1 / self.diagonal(model), x.shape)
+        noise = cost_noise(x, cost, hessian_diagonal, objective.eps)
         new, length = line_search(
-            objective, Point(x, cost, free_gradient), direction, noise, FLATTEN
+            objective, Point(x, cost, free_gradient), direction, noise, WOLFE_CURVATURE
         )
 
         moved, change = new.x - x, jnp.where(held, 0, new.gradient - gradient)
         valid = (inner(moved, change) > 0) & jnp.isfinite(inner(change, change))
         model = self.update(model, learnt, moved, change, valid)
-        left = shortfall(x, direction, cost, stiffness, start, objective.eps, objective.eps)
+        left = shortfall(x, direction, cost, hessian_diagonal, start, objective.eps, objective.eps)
         arrived = jnp.all(left <= (self.margin**2 if kinked else self.margin)) & (learnt > 0)
         idle = jnp.where(new.cost < cost - noise, 0, idle + 1)
         done = arrived | ~jnp.any(moved) | (idle >= self.patience + kinked * 2 * x.size)

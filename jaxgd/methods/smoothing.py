@@ -10,14 +10,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods import newton
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.linear import generic
-from jaxgd.methods.tolerance import digits
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.control import either
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.smoothing import corner_offsets, smoothed
+from jaxgd.runtime.control import either
+from jaxgd.verdict.tolerances import digits
 
 FIRST_WIDTH = 0.1  # of the typical distance from a corner
 SHRINK = 0.1

@@ -1,1 +1,1 @@
-"""The user's cost as a pure, checked function of a parameter vector and data."""
+"""Objectives, and where their parameters may go."""

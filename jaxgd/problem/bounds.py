@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError, unknown_name
-from jaxgd.problem.arrays import Array, to_floats
-from jaxgd.problem.layout import Layout
+from jaxgd.inputs.arrays import Array, to_floats
+from jaxgd.inputs.layout import Layout
 
 
 class Bounds(NamedTuple):

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import InputError
-from jaxgd.problem.arrays import Array
-from jaxgd.problem.devices import is_one_cpu
+from jaxgd.inputs.arrays import Array
+from jaxgd.problem.evaluator import Evaluator
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
-from jaxgd.problem.tracing import scalar_cost, trace_reading
-from jaxgd.problem.traits import traits_of
+from jaxgd.program.tracing import scalar_cost, trace_reading
+from jaxgd.program.traits import traits_of
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +27,10 @@ class Minibatches:
     arrays: dict[int, Array]
     rows: int = jax.tree.static()
     size: int = jax.tree.static()
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return self.objective.evaluator
 
     def for_loop(self) -> "Minibatches":
         return self
@@ -60,9 +64,7 @@ def minibatches(problem: Problem, cost: Callable[..., Any], size: int) -> Miniba
             f"for each observation in args=. {error}"
         ) from error
     traits = traits_of(trace.function.program, len(whole.layout.shapes))
-    objective = replace(
-        whole, function=trace.function, traits=traits, is_tuned=is_one_cpu(whole.home), rows=0
-    )
+    objective = replace(whole, function=trace.function, traits=traits)
     return Minibatches(objective.with_data(dict.fromkeys(arrays)), arrays, rows, size)
 
 

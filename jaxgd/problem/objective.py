@@ -1,5 +1,6 @@
 """The cost as a pure function of one vector, with its derivatives by autodiff."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.problem.arrays import Array
+from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.layout import Layout
 from jaxgd.problem.bounds import Bounds
-from jaxgd.problem.cache import FAST, QUICK, run_compiled
-from jaxgd.problem.cpu.blocking import CACHED_BLOCK
-from jaxgd.problem.cpu.blocks import Rows
-from jaxgd.problem.cpu.columns import LONGEST_AXIS, split_narrow
-from jaxgd.problem.cpu.tuning import tuned
-from jaxgd.problem.devices import Home, mesh_of, to_host
-from jaxgd.problem.layout import Layout
-from jaxgd.problem.program import Traced
-from jaxgd.problem.traits import Traits
+from jaxgd.problem.evaluator import Evaluator
+from jaxgd.program.jacobian import UNROLLED
+from jaxgd.program.program import Traced
+from jaxgd.program.traits import Traits
+from jaxgd.runtime import budget
+from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.control import is_tracing
+from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
 
 BATCH_NUMBERS = 2**23  # the most that vmapping over directions may make of one array: 64 MB
 LIGHT_WORK = 50_000  # numbers computed in a call so brief that optimising its code cannot pay
@@ -34,11 +35,9 @@ class Objective:
     bounds: Bounds | None
     layout: Layout = jax.tree.static()
     traits: Traits = jax.tree.static()
-    home: Home = jax.tree.static()
-    is_tuned: bool = jax.tree.static(default=False)  # for the CPU
-    rows: int = jax.tree.static(default=0)  # how many are taken in blocks, if any
+    sharding: OptionalSharding = jax.tree.static()
     formula: Traced | None = None  # the user's own gradient
-    split: dict[int, list[Array]] | None = None  # the columns of matrices, by position in the data
+    evaluator: Evaluator = Evaluator()
 
     def plain_value(self, x: Array) -> Array:
         return self.function(*self.layout.leaves(x))[0]
@@ -50,52 +49,67 @@ class Objective:
             return self.plain_value(x), jax.jacfwd(self.plain_value)(x)
         return jax.value_and_grad(self.plain_value)(x)
 
-    def evaluate(self, function: Callable[..., Any], *arguments: Any, every: int = 1) -> Any:
-        """`function(*arguments)`, which reads the data, in the quickest way proved equal."""
-        if not self.is_tuned:
-            return function(*arguments)
-        split = {id(self.function.data[i]): parts for i, parts in (self.split or {}).items()}
-        return tuned(function, arguments, Rows(self.rows, mesh_of(self.home), every), split)
+    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(self, *arguments)`, which is JAX code that reads the data.
+
+        Under a trace it is traced. Otherwise it is run, and gives NumPy arrays.
+        """
+        if not is_tracing():
+            return self.fetch(_evaluated, *arguments, of=function)
+        return self.evaluator.evaluate(self, functools.partial(function, self), *arguments)
+
+    def fetch(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
+        """The results of the JAX code `function(self, *arguments, **static)`, as NumPy arrays."""
+        settings: dict[str, Any] = {"sharding": self.sharding, "options": self.evaluator.options}
+        return to_host(run_compiled(function, self, *arguments, **settings, **static))
+
+    def iterate(
+        self, function: Callable[..., Any], *arguments: Any, evaluations: float, **static: Any
+    ) -> Any:
+        """The same for a function on the array namespace, which makes about so many `evaluations`.
+
+        It runs from Python on NumPy arrays, unless compiling it whole would pay.
+        """
+        if not (is_one_cpu(self.sharding) and budget.is_short(evaluations * self.work)):
+            return self.fetch(function, *arguments, **static)
+        with np.errstate(all="ignore"):
+            return function(self, *arguments, **static)
 
     def for_loop(self) -> Self:
         """With what each evaluation would rearrange done once. For use under a trace."""
-        if not self.is_tuned or self.rows:
-            return self
-        return replace(self, split=split_narrow(self.function.data))
-
-    def as_written(self) -> Self:
-        """Without those ways, so that its derivatives can be differentiated."""
-        return replace(self, is_tuned=False, rows=0)
+        return replace(self, evaluator=self.evaluator.prepared(self))
 
     def value(self, x: Array) -> Array:
-        return self.evaluate(self.plain_value, x)
+        return self.evaluate(type(self).plain_value, x)
 
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
-        return self.evaluate(self.plain_value_and_grad, x)
+        return self.evaluate(type(self).plain_value_and_grad, x)
 
     def hessian_times(self, x: Array) -> Callable[[Array], Array]:
         """The product of the Hessian at `x` with a vector."""
-        if self.rows:
-            return lambda v: self.evaluate(lambda x, v: self._linearised(x)[2](v), x, v)
+        if self.evaluator.streams or not is_tracing():
+            return functools.partial(self.evaluate, Objective._hessian_times, x)
         return self._linearised(x)[2]
+
+    def _hessian_times(self, x: Array, v: Array) -> Array:
+        return self._linearised(x)[2](v)
 
     def derivatives(self, x: Array) -> tuple[Array, Array, Array]:
         """The cost, its gradient and its Hessian."""
+        return self.evaluate(Objective._derivatives, x)
 
-        def all_three(x: Array) -> tuple[Array, Array, Array]:
-            cost, gradient, times = self._linearised(x)
-            if x.size > LONGEST_AXIS or not self.curvature_is_exact:
-                return cost, gradient, self.along(times, jnp.eye(x.size, dtype=x.dtype))
-            # With constants for directions, and by symmetry, much need not be computed.
-            hessian = self.along(times, np.eye(x.size, dtype=x.dtype))
-            return cost, gradient, jnp.where(np.tri(x.size, dtype=bool), hessian, hessian.T)
-
-        return self.evaluate(all_three, x)
+    def _derivatives(self, x: Array) -> tuple[Array, Array, Array]:
+        cost, gradient, times = self._linearised(x)
+        if x.size > UNROLLED or not self.curvature_is_exact:
+            return cost, gradient, self.along(times, jnp.eye(x.size, dtype=x.dtype))
+        # With constants for directions, and by symmetry, much need not be computed.
+        hessian = self.along(times, np.eye(x.size, dtype=x.dtype))
+        return cost, gradient, jnp.where(np.tri(x.size, dtype=bool), hessian, hessian.T)
 
     def along(self, function: Callable[[Array], Array], directions: Array) -> Array:
         """`function` of each direction, as many at once as memory allows."""
         at_once = max(BATCH_NUMBERS // self.traits.widest, 1)
-        if self.rows or at_once >= len(directions):
+        if self.evaluator.streams or at_once >= len(directions):
             return jax.vmap(function)(directions)
         return lax.map(function, directions, batch_size=at_once)
 
@@ -140,8 +154,7 @@ class Objective:
     @property
     def width(self) -> int:
         """The size of the largest array that one evaluation holds."""
-        widest = self.traits.widest
-        return max(widest // self.rows, 1) * CACHED_BLOCK if self.rows else widest
+        return self.evaluator.width(self.traits.widest)
 
     @property
     def is_light(self) -> bool:
@@ -149,7 +162,7 @@ class Objective:
 
     @property
     def path(self) -> str:
-        return "blocks" if self.rows else "plain"
+        return self.evaluator.path
 
     def clip(self, x: Array) -> Array:
         return x if self.bounds is None else self.bounds.clip(x)
@@ -160,24 +173,8 @@ class Objective:
 
     def with_data(self, changes: dict[int, Array]) -> Self:
         """The same cost on other arrays, given by their positions in the data."""
-        return replace(self, function=self.function.with_data(changes), split=None)
-
-    def fetch(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
-        """`function(self, *arguments)`, compiled, with its results as NumPy arrays."""
-        options = QUICK if self.is_light else FAST
-        results = run_compiled(
-            function, self, *arguments, home=self.home, options=options, **static
-        )
-        return to_host(results)
+        return replace(self, function=self.function.with_data(changes))
 
 
-def value(objective: Objective, x: Array) -> Array:
-    return objective.value(x)
-
-
-def value_and_grad(objective: Objective, x: Array) -> tuple[Array, Array]:
-    return objective.value_and_grad(x)
-
-
-def derivatives(objective: Objective, x: Array) -> tuple[Array, Array, Array]:
-    return objective.derivatives(x)
+def _evaluated(objective: Objective, *arguments: Any, of: Callable[..., Any]) -> Any:
+    return objective.evaluate(of, *arguments)

@@ -5,21 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from jaxgd.errors import CostError, InputTypeError
-from jaxgd.problem import devices
-from jaxgd.problem.arrays import Array
+from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.data import argument_names, as_tuple
+from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import read_bounds
-from jaxgd.problem.cpu.blocks import proved_rows
-from jaxgd.problem.data import argument_names, as_tuple
-from jaxgd.problem.indices import refuse_out_of_range
-from jaxgd.problem.invariants import with_invariants_done
-from jaxgd.problem.layout import Layout, read_start
 from jaxgd.problem.objective import Objective
-from jaxgd.problem.simplify import simplified
-from jaxgd.problem.tracing import Trace, require_callable, scalar_cost, trace_user
-from jaxgd.problem.traits import traits_of
+from jaxgd.program.indices import refuse_out_of_range
+from jaxgd.program.tracing import Trace, require_callable, scalar_cost, trace_user
+from jaxgd.program.traits import traits_of
+from jaxgd.runtime import devices
+from jaxgd.runtime.control import is_tracing
 
 SIGNATURE = "cost(params, *args)"
 
@@ -61,7 +58,7 @@ def build_problem(
         return layout.vector(gradient(*arguments), "The value of gradient")
 
     formula = trace_user(flat_gradient, layout, args, names, "gradient").function
-    placed = devices.place(formula, problem.objective.home)
+    placed = devices.place(formula, problem.objective.sharding)
     return replace(problem, objective=replace(problem.objective, formula=placed))
 
 
@@ -74,10 +71,8 @@ def problem_from(
     role: str,
     kind: type[Objective] = Objective,
     traceable: bool = False,
-    is_template: bool = False,
 ) -> Problem:
-    """If it `is_template`, other data will be put in the place of this."""
-    function = replace(trace.function, program=simplified(trace.function.program))
+    function = trace.function
     leaves = len(layout.shapes)
     if not any(traits_of(function.program, leaves).used):
         raise CostError(
@@ -87,15 +82,10 @@ def problem_from(
     if not traceable:
         refuse_tracers("This function", [x, function.data])
     box = read_bounds(bounds, layout)
-    home = devices.home_of(function.data, device)
-    function = devices.place(function, home)
-    refuse_out_of_range(replace(trace.function, data=function.data), home)
-    if not is_template:
-        function = with_invariants_done(function, None if traceable else home)
-    rows = proved_rows(function.program, leaves) if devices.on_cpu(home) else 0
-    rows *= devices.splits_only_rows(home, function.data, rows)
-    is_tuned, traits = devices.is_one_cpu(home) or rows > 0, traits_of(function.program, leaves)
-    objective = kind(function, box, layout, traits, home, is_tuned, rows)
+    sharding = devices.sharding_of(function.data, device)
+    function = devices.place(function, sharding)
+    refuse_out_of_range(function, sharding)
+    objective = kind(function, box, layout, traits_of(function.program, leaves), sharding)
     return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)
 
 
@@ -110,16 +100,8 @@ def require_gradient(problem: Problem) -> None:
 def refuse_tracers(name: str, values: Sequence[Any]) -> None:
     """Python drives the steps of all but `argmin`, so they cannot be part of a traced function."""
     leaves = jax.tree.leaves([value for value in values if not isinstance(value, list)])
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or _is_tracing():
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or is_tracing():
         raise InputTypeError(
             f"{name} cannot run under jax.jit, jax.vmap or jax.grad. Use jaxgd.argmin there: it "
             "takes the cost, start and args, and returns the parameters."
         )
-
-
-def _is_tracing() -> bool:
-    return core.get_opaque_trace_state() != _NOT_TRACING
-
-
-with jax.core.eval_context():
-    _NOT_TRACING = core.get_opaque_trace_state()

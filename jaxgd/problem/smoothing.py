@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgd.problem.arrays import Array
+from jaxgd.inputs.arrays import Array
 from jaxgd.problem.objective import Objective
-from jaxgd.problem.program import Op
+from jaxgd.program.program import Op
 
 
 def _rounded_abs(u: Array, width: Array) -> Array:

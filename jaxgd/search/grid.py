@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxgd.accelerate.door import accelerate
 from jaxgd.descent.progress import Progress
 from jaxgd.errors import InputError, NotFiniteError
 from jaxgd.gradients.locate import locate_not_finite
-from jaxgd.problem import devices
-from jaxgd.problem.arrays import Array, first_not_finite, is_number_list, to_floats
-from jaxgd.problem.cache import run_compiled
+from jaxgd.inputs.arrays import Array, first_not_finite, is_number_list, to_floats
 from jaxgd.problem.problem import build_problem
-from jaxgd.problem.quadratic import reduced
 from jaxgd.results import Surface, trees
+from jaxgd.runtime import devices
+from jaxgd.runtime.cache import run_compiled
 
 MAX_CELLS = 500_000_000  # 4 GB of costs
 CALL_CELLS = 2**18  # to one compiled call, whose output then stays in the cache
@@ -51,12 +51,9 @@ def grid_search(
     problem = build_problem(cost, middle, args, device=device)
     objective, layout = problem.objective, problem.layout
 
-    cheaper = reduced(objective, problem.start, math.prod(shape), anywhere=True)
+    fast = accelerate(objective, near=problem.start, evaluations=math.prod(shape), is_grid=True)
     flat_axes = [axis.ravel().astype(layout.dtype) for axis in axes]
-    # Short rows are summed faster across many cells at once than in the forms tuned for one.
-    costs = _evaluate(
-        cheaper or (objective if objective.rows else objective.as_written()), flat_axes, progress
-    )
+    costs = _evaluate(fast, flat_axes, progress)
     best = int(costs.argmin())
     if np.isnan(costs[best]):
         best = int(np.argmax(costs == np.fmin.reduce(costs)))
@@ -81,8 +78,8 @@ def grid_search(
         index=index,
         on_edge=bool(edges),
         edges=edges,
-        path=(cheaper or objective).path,
-        device=devices.describe(devices.batch_home(objective.home)),
+        path=fast.path,
+        device=devices.describe(devices.batch_sharding(objective.sharding)),
     )
 
 
@@ -107,12 +104,12 @@ def _refuse_huge(shape: Any) -> None:
 
 
 def _evaluate(objective: Any, axes: list[np.ndarray], progress: bool | None) -> np.ndarray:
-    total, home = math.prod(map(len, axes)), devices.batch_home(objective.home)
-    parts = devices.batch_parts(home)
+    total, sharding = math.prod(map(len, axes)), devices.batch_sharding(objective.sharding)
+    parts = devices.batch_parts(sharding)
     work = objective.work // (IN_BLOCKS if objective.path == "blocks" else 1) + 1
     most = min(CALL_CELLS, CALL_WORK // work + 1)
     most = math.ceil(total / parts / math.ceil(total / parts / most))  # in equal calls
-    numbers = CPU_BATCH if devices.on_cpu(home) else GPU_BATCH
+    numbers = CPU_BATCH if devices.on_cpu(sharding) else GPU_BATCH
     batch = min(most, max(numbers // objective.width, 1))
     shape = len(axes), parts * -(-most // batch), batch
     costs, points = np.empty(total), np.empty((len(axes), math.prod(shape[1:])), axes[0].dtype)
@@ -121,7 +118,14 @@ def _evaluate(objective: Any, axes: list[np.ndarray], progress: bool | None) -> 
         for first in range(0, total, points.shape[1]):
             for row, axis, stride in zip(points, axes, strides):
                 row[:] = _coordinates(axis, stride, first, len(row))
-            block = run_compiled(_costs, objective, points.reshape(shape), home=home, over=home)
+            block = run_compiled(
+                _costs,
+                objective,
+                points.reshape(shape),
+                sharding=sharding,
+                over=sharding,
+                options=objective.evaluator.options,
+            )
             costs[first : first + points.shape[1]] = np.asarray(block).ravel()[: total - first]
             bar.update(min(first + points.shape[1], total))
     return costs
@@ -138,7 +142,7 @@ def _coordinates(axis: np.ndarray, stride: int, first: int, count: int) -> np.nd
     return np.repeat(values, np.diff(edges))
 
 
-def _costs(objective: Any, points: Array, over: devices.Home) -> Array:
+def _costs(objective: Any, points: Array, over: devices.OptionalSharding) -> Array:
     """The costs of `points`, whose axes are parameter, batch and cell."""
 
     def of_batches(objective: Any, batches: Array) -> Array:

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.descent.course import Course
-from jaxgd.descent.ledger import new_ledgers
+from jaxgd.descent.descent import Descent
 from jaxgd.descent.minimize import checked, read_steps
 from jaxgd.descent.request import Request, judged, run_all
+from jaxgd.descent.state import new_run_states
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.methods.tolerance import digits
-from jaxgd.problem.arrays import first_not_finite, is_table, whole_number
-from jaxgd.problem.objective import value
+from jaxgd.inputs.arrays import first_not_finite, is_table, whole_number
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Multistart, Run, Status, Surface
 from jaxgd.results.run import rank
 from jaxgd.results.table import Result
+from jaxgd.verdict.tolerances import digits
 
 BETWEEN = (0.382, 0.03, 0.71)  # where to look for a ridge; uneven, so that no period hides one
 
@@ -58,10 +57,12 @@ def multistart(
         )
 
     stepped = request.stepped(problem, problem.start, (steps or math.inf) * len(xs))
-    plan, ledgers = request.plan(problem, stepped), new_ledgers(list(xs), steps)
-    courses = [Course(judged(problem), stepped, plan, ledger, steps) for ledger in ledgers]
+    plan, run_states = request.plan(problem, stepped), new_run_states(list(xs), steps)
+    descents = [
+        Descent(judged(problem), stepped, plan, run_state, steps) for run_state in run_states
+    ]
     result = run_all(
-        problem, [request] * len(xs), courses, progress, lambda runs: _best(problem, runs)
+        problem, [request] * len(xs), descents, progress, lambda runs: _best(problem, runs)
     )
     checked(result)
     return result
@@ -103,14 +104,14 @@ def _distinct(problem: Problem, runs: list[Run]) -> list[Run]:
     objective = problem.objective
     xs = np.array([problem.layout.vector(run.params, "params") for run in runs])
     spread = np.ptp(xs, axis=0) + np.finfo(xs.dtype).tiny
-    travelled = np.median(np.abs(xs - [run.checkpoint.ledger.start for run in runs]), axis=0)
+    travelled = np.median(np.abs(xs - [run.checkpoint.run_state.start for run in runs]), axis=0)
 
     def is_joined(i: int, j: int) -> bool:
         if np.allclose(xs[i], xs[j], 1e3 * objective.eps, objective.eps**0.5 * travelled):
             return True
         ceiling = runs[i].cost + 1e3 * objective.eps * abs(runs[i].cost)
         points = (xs[i] + share * (xs[j] - xs[i]) for share in BETWEEN)
-        return all(objective.fetch(value, point) <= ceiling for point in points)
+        return all(objective.value(point) <= ceiling for point in points)
 
     kept: list[int] = []
     for i in range(len(runs)):

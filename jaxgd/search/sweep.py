@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.descent.course import Course
-from jaxgd.descent.ledger import new_ledgers
+from jaxgd.descent.descent import Descent
 from jaxgd.descent.minimize import checked, read_steps
 from jaxgd.descent.request import Request, judged, run_all, warn
+from jaxgd.descent.state import new_run_states
 from jaxgd.descent.stopping import Rule, read_rules
 from jaxgd.errors import InputError, InputTypeError
+from jaxgd.inputs.arrays import positive_number, to_floats
 from jaxgd.methods import plan as plans
 from jaxgd.methods.gradient_descent import GradientDescent, gradient_descent
 from jaxgd.methods.optax_method import from_optax, is_optimiser
-from jaxgd.problem.arrays import positive_number, to_floats
 from jaxgd.results import Status, Sweep
 
 
@@ -63,13 +63,13 @@ def sweep(
         except jax.errors.ConcretizationTypeError as error:
             raise InputTypeError("method must not branch on the rate, which is traced.") from error
         methods = [replace(traced, rate=problem.layout.dtype.type(rate)) for rate in rates]
-    ledgers = new_ledgers([problem.start] * len(rates), steps)
-    courses = [
-        Course(judged(problem), stepped, plans.plan(method), ledger, steps, rules)
-        for method, ledger in zip(methods, ledgers)
+    run_states = new_run_states([problem.start] * len(rates), steps)
+    descents = [
+        Descent(judged(problem), stepped, plans.plan(method), run_state, steps, rules)
+        for method, run_state in zip(methods, run_states)
     ]
     result = run_all(
-        problem, requests, courses, progress, lambda runs: Sweep(tuple(rates), tuple(runs))
+        problem, requests, descents, progress, lambda runs: Sweep(tuple(rates), tuple(runs))
     )
     if result[0].status == Status.NOT_FINITE and result[0].steps == 0:
         checked(result[0])

@@ -1,0 +1,224 @@
+"""One run in progress: what it has done, how far it may go next, and whether it has ended."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.descent import loop
+from jaxgd.descent.stages import examined, next_move
+from jaxgd.descent.state import Position, RunState
+from jaxgd.descent.stopping import Rule, Stretch, first_true
+from jaxgd.methods.contract import Method, State
+from jaxgd.methods.plan import Stage
+from jaxgd.problem.minibatches import Minibatches
+from jaxgd.problem.objective import Objective
+from jaxgd.results import Status
+from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.devices import OptionalSharding, on_cpu, to_host
+from jaxgd.verdict.verdict import Finding, Kind
+
+BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
+REVIEW_RATIO = 1.5  # from one review to the next, so a run overshoots convergence by at most half
+WAKE_BY = 10_000  # steps; longer than the usual warm-up
+
+
+class Descent:
+    """`stepped` is what the loop runs on: the objective, its reduction or its minibatches.
+
+    The verdict is always on `judged`, the user's own cost with its gradient by autodiff.
+    """
+
+    def __init__(
+        self,
+        judged: Objective,
+        stepped: Any,
+        plan: Sequence[Stage],
+        run_state: RunState,
+        steps: int | None,
+        rules: Sequence[Rule] = (),
+    ) -> None:
+        self.judged, self.stepped, self.plan, self.run_state = judged, stepped, plan, run_state
+        self.rules = rules
+        self.target = None if steps is None else run_state.position.steps + steps
+        self.limit = run_state.position.steps + plan[-1].limit
+        self.ending: Status | None = None
+        self.rule: Rule | None = None
+        self.finding: Finding | None = None
+        self.fault: np.ndarray | None = None  # where the cost or gradient was not finite
+        self.last_cost = math.nan
+        self.frozen = False  # the last steps changed nothing
+        if self.target is not None:
+            run_state.costs.reserve(self.target)
+            run_state.xs.reserve(self.target)
+
+    @property
+    def method(self) -> Method:
+        return self.plan[self.run_state.stage].method
+
+    @property
+    def method_state(self) -> State:
+        return self.run_state.position.state
+
+    @property
+    def steps(self) -> int:
+        return self.run_state.position.steps
+
+    @property
+    def x(self) -> np.ndarray:
+        return np.asarray(self.method_state.x)
+
+    @property
+    def methods(self) -> str:
+        return ", then ".join(self.run_state.methods)
+
+    @property
+    def evaluated(self) -> Any:
+        """What one step evaluates: `stepped`, or one batch of it."""
+        return self.stepped.objective if isinstance(self.stepped, Minibatches) else self.stepped
+
+    @property
+    def sharding(self) -> OptionalSharding:
+        return self.evaluated.sharding
+
+    @property
+    def failed_at_start(self) -> bool:
+        return self.fault is not None and np.array_equal(self.fault, self.run_state.start)
+
+    def begin(self, x: np.ndarray) -> None:
+        """Start the current method afresh at `x`."""
+        method, sharding = self.method, self.sharding
+        if method.needs_compiled_init or sharding is not None or not on_cpu(sharding):
+            objective = self.stepped if method.adaptive else None
+            state = run_compiled(loop.init, objective, method, x, sharding=sharding)
+        else:
+            state = method.init(self.stepped, x)
+        self.run_state.position = Position(state, self.steps)
+        if method.name not in self.run_state.methods[-1:]:
+            self.run_state.methods.append(method.name)
+
+    def allowance(self) -> int:
+        """Review the run if that is due. Returns how many steps it may take before the next."""
+        run_state = self.run_state
+        while self.ending is None:
+            if self.steps == self.target:
+                self.ending = Status.COMPLETED
+                break
+            if self.method.adaptive:
+                due = run_state.stage_began + self.plan[run_state.stage].limit
+                if self.target is not None and run_state.stage == len(self.plan) - 1:
+                    due = self.target
+                if self.method_state.done or self.steps >= due:
+                    self._review_stage()
+                    continue
+            else:
+                due = self.target or min(run_state.next_review, self.limit)
+                if self.steps >= due:
+                    self._review_steps()
+                    continue
+            return min(due, self.target or due) - self.steps
+        return 0
+
+    def examine(self, x: np.ndarray, thorough: bool = True) -> Finding:
+        return examined(self, x, thorough)
+
+    def _review_steps(self) -> None:
+        run_state, x = self.run_state, self.x
+        # An optimiser with a memory, or a schedule, may stand still for a while and then go on.
+        is_stuck = self.frozen and (
+            not jax.tree.leaves(self.method_state.memory) or self.steps > WAKE_BY
+        )
+        is_last = is_stuck or self.steps >= self.limit
+        finding = self.examine(x, thorough=is_last)
+        run_state.next_review = math.ceil(self.steps * REVIEW_RATIO)
+        if is_last or finding.kind in (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE):
+            self._end(Status.STALLED if is_stuck else Status.STEP_LIMIT, finding)
+
+    def _review_stage(self) -> None:
+        """An adaptive method has finished or had its share."""
+        run_state, move = self.run_state, next_move(self)
+        if move.ending is not None:
+            assert move.finding is not None
+            self._end(move.ending, move.finding)
+            return
+        if move.stage == run_state.stage:
+            run_state.jumps += 1
+        else:
+            run_state.stage, run_state.stage_began, run_state.jumps = move.stage, self.steps, 0
+        self.begin(move.x)
+
+    def _end(self, ending: Status, finding: Finding) -> None:
+        self.ending, self.finding = ending, finding
+        if self.target is not None and finding.kind == Kind.MINIMUM:
+            # The steps that the user asked for and that remain would all stay here.
+            count = self.target - self.steps
+            self.run_state.costs.add(self.steps, np.broadcast_to(finding.local.cost, count))
+            self.run_state.xs.add(self.steps, np.broadcast_to(finding.x, (count, finding.x.size)))
+            self.run_state.position, self.ending = (
+                Position(self.method_state, self.target),
+                Status.COMPLETED,
+            )
+
+    def absorb(self, costs: np.ndarray, xs: np.ndarray, seconds: float) -> int:
+        """Record a chunk's steps. Returns how many of them stand: fewer if the run ends there."""
+        run_state, kept = self.run_state, len(costs)
+        if not kept:
+            return 0
+        if self.steps == 0:
+            run_state.first_cost = float(costs[0])
+        best = int(costs.argmin())  # or the first NaN
+        if (bad := self._first_bad(costs, xs, float(costs[best]))) is not None:
+            kept = bad
+        stretch = Stretch(
+            self.steps, self.last_cost, costs[:kept], xs[:kept], seconds, self.judged.layout
+        )
+        for rule in self.rules if kept else ():
+            allowed = rule.steps_allowed(stretch)
+            if allowed is not None:
+                kept, self.ending, self.rule, self.fault = allowed, Status.STOPPED, rule, None
+                stretch = replace(stretch, costs=costs[:kept], xs=xs[:kept])
+        if kept:
+            run_state.costs.add(self.steps, costs[:kept])
+            run_state.xs.add(self.steps, xs[:kept])
+            best = best if kept == len(costs) else int(costs[:kept].argmin())
+            if costs[best] < run_state.best_cost:
+                run_state.best_cost, run_state.best_x = float(costs[best]), xs[best].copy()
+            self.last_cost = float(costs[kept - 1])
+            self.frozen = kept > 2 and _is_frozen(*xs[kept - 3 : kept])
+        return kept
+
+    def _first_bad(self, costs: np.ndarray, xs: np.ndarray, lowest: float) -> int | None:
+        """The first step that starts from a cost that is not finite or has blown up."""
+        first = self.run_state.first_cost
+        if not math.isfinite(first):
+            self.ending, self.fault = Status.NOT_FINITE, xs[0].copy()
+            return 0
+        scale = max(abs(first), first - min(self.run_state.best_cost, first, lowest))
+        # An optimiser with a memory may jitter far above a start that was near the minimum.
+        growth = BLOWN_UP**10 if jax.tree.leaves(self.method_state.memory) else BLOWN_UP
+        ceiling = min(first + growth * (scale or math.inf), float(np.finfo(costs.dtype).max))
+        if math.isfinite(lowest) and costs.max() <= ceiling:
+            return None
+        bad = first_true(~np.isfinite(costs) | (costs > ceiling))
+        assert bad is not None
+        self.ending = Status.DIVERGED if costs[bad] > ceiling else Status.NOT_FINITE
+        came_from: Any = xs[bad - 1] if bad else self.run_state.best_x
+        self.fault = np.copy(xs[bad] if np.isfinite(xs[bad]).all() else came_from)
+        return bad
+
+    def advance(self, state: State, steps: int) -> None:
+        self.run_state.position = Position(state, self.steps + steps)
+
+    def checkpoint(self) -> RunState:
+        run_state = self.run_state.copy()
+        run_state.position = Position(to_host(self.method_state), self.steps)
+        return run_state
+
+
+def _is_frozen(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> bool:
+    """Whether three successive points are the same, but for rounding that flips to and fro."""
+    flip = 16 * np.finfo(first.dtype).eps
+    return bool((first == third).all()) and np.allclose(first, second, flip, 0)

@@ -1,0 +1,1 @@
+"""What users pass, as arrays: data, frames and parameters, with their checks."""

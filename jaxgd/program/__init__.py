@@ -1,0 +1,1 @@
+"""The traced function, and what can be proved of it."""

@@ -1,0 +1,1 @@
+"""How a program runs: directly or compiled, and on which devices."""

@@ -1,0 +1,1 @@
+"""Whether a point is a minimum and, if it is not, why."""
