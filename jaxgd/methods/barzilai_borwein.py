@@ -7,12 +7,12 @@ line search corrects it when the cost does not fall.
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 
 from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import State
 from jaxgd.methods.linear import inner
 from jaxgd.methods.secant import SecantMethod
+from jaxgd.runtime.control import either
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +34,7 @@ class BarzilaiBorwein(SecantMethod):
     def update(
         self, model: Array, learnt: Array, moved: Array, change: Array, valid: Array
     ) -> Array:
-        return jnp.where(valid, inner(moved, change) / inner(change, change), model)
+        return either(valid, inner(moved, change) / inner(change, change), model)
 
     def learning_rate(self, state: State) -> float:
         return float(state.memory.model)

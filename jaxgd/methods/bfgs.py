@@ -3,13 +3,22 @@
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.linear import diagonal, generic, least_shift, scaled_solver
+from jaxgd.methods.linear import (
+    cholesky,
+    diagonal,
+    generic,
+    inner,
+    least_shift,
+    plus_diagonal,
+    unit_diagonal,
+)
 from jaxgd.methods.secant import Memory, SecantMethod
 from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import either
 
 NUDGE = 1e-3  # of a parameter's natural step
 
@@ -25,29 +34,31 @@ class BFGS(SecantMethod):
         if objective.traits.kinked:
             # Exactly on a kink the gradient may not point downhill, so begin just beside it.
             cost, gradient = objective.value_and_grad(x)
-            reach = jnp.fmin(jnp.abs(cost / gradient) / x.size, jnp.abs(x).max() + jnp.all(x == 0))
+            size = abs(x).max() + (x == 0).all()
+            reach = namespace(gradient).fmin(abs(cost / gradient) / x.size, size)
             x = objective.clip(x + (NUDGE * reach * generic(x)).astype(x.dtype))
         return super().init(objective, x)
 
     def first_model(self, cost: Array, gradient: Array, rate: Array) -> Array:
         # Each parameter's slope gives its units. A guess that is too large is soon unlearnt.
-        own = (jnp.abs(cost) / gradient.size / gradient**2).astype(gradient.dtype)
-        return jnp.diag(jnp.where(jnp.isfinite(own) & (own > 0), own, rate))
+        xp = namespace(gradient)
+        own = (abs(cost) / gradient.size / gradient**2).astype(gradient.dtype)
+        return xp.diag(xp.where(xp.isfinite(own) & (own > 0), own, rate))
 
     def times(self, model: Array, gradient: Array) -> Array:
         return model @ gradient
 
     def diagonal(self, model: Array) -> Array:
-        return jnp.abs(jnp.diag(model))
+        return abs(model.diagonal())
 
     def update(
         self, model: Array, learnt: Array, moved: Array, change: Array, valid: Array
     ) -> Array:
         """(I - s yᵀ / s·y) H (I - y sᵀ / s·y) + s sᵀ / s·y, for the step s and the change y."""
-        curvature, image = jnp.vdot(moved, change), model @ change
+        curvature, image = inner(moved, change), model @ change
         share = moved / curvature
-        half = share * (curvature + jnp.vdot(change, image)) / 2 - image
-        return jnp.where(valid, model + jnp.outer(half, share) + jnp.outer(share, half), model)
+        half = share * (curvature + inner(change, image)) / 2 - image
+        return either(valid, model + half[:, None] * share + share[:, None] * half, model)
 
 
 @jax.tree_util.register_dataclass
@@ -61,10 +72,11 @@ class BFGSFromHessian(BFGS):
     def init(self, objective: Objective, x: Array) -> State:
         """Unless the cost curves up here, it is done at once, and Newton's method takes over."""
         cost, gradient, hessian = objective.derivatives(x)
-        shift, zero = least_shift(x.size, objective.eps), jnp.int32(0)
-        solve, definite = scaled_solver(hessian, objective.held(x, gradient), shift)
-        inverse = jax.vmap(solve)(jnp.eye(x.size, dtype=x.dtype))
-        usable = definite & jnp.all(diagonal(hessian) > 0)
+        shift, zero = least_shift(x.size, objective.eps), np.int32(0)
+        scaled, unit = unit_diagonal(hessian, abs(diagonal(hessian)), objective.held(x, gradient))
+        solve, definite = cholesky(plus_diagonal(scaled, shift))
+        inverse = unit[:, None] * solve(namespace(unit).diag(unit))
+        usable = definite & (diagonal(hessian) > 0).all()
         return State(x, ~usable, Memory(x, cost, gradient, zero, zero, inverse))
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxgd.inputs.arrays import Array, whole_number
+from jaxgd.inputs.arrays import Array, namespace, whole_number
 from jaxgd.methods.contract import Method
 from jaxgd.methods.linear import inner
 from jaxgd.methods.secant import SecantMethod
+from jaxgd.runtime.control import either, with_entry
 
 LEEWAY = 3.0  # a diagonal within this factor of uniform is noise, and would only break symmetries
 
@@ -42,9 +42,10 @@ class LBFGS(SecantMethod):
     margin = 1e-2
 
     def first_model(self, cost: Array, gradient: Array, rate: Array) -> Pairs:
-        ring = jnp.zeros((self.memory + 1, gradient.size), gradient.dtype)
-        square = jnp.zeros((len(ring), len(ring)), ring.dtype)
-        return Pairs(ring, ring, square[0], square, jnp.full_like(gradient, rate), rate)
+        xp = namespace(gradient)
+        ring = xp.zeros((self.memory + 1, gradient.size), gradient.dtype)
+        square = xp.zeros((len(ring), len(ring)), ring.dtype)
+        return Pairs(ring, ring, square[0], square, xp.full_like(gradient, rate), rate)
 
     def times(self, model: Pairs, gradient: Array) -> Array:
         """The two-loop recursion, with each loop as products with all pairs at once."""
@@ -54,30 +55,34 @@ class LBFGS(SecantMethod):
         return scaled + corrections @ model.moves
 
     def diagonal(self, model: Pairs) -> Array:
-        return jnp.clip(model.uniform, model.diagonal / LEEWAY, model.diagonal * LEEWAY)
+        xp = namespace(model.diagonal)
+        return xp.minimum(
+            xp.maximum(model.uniform, model.diagonal / LEEWAY), model.diagonal * LEEWAY
+        )
 
     def update(
         self, model: Pairs, learnt: Array, moved: Array, change: Array, valid: Array
     ) -> Pairs:
         # Gilbert and Lemaréchal's update: rescale the diagonal to the new pair, then keep the
         # diagonal of the BFGS update of the Hessian.
-        curvature = inner(moved, change)
+        xp, curvature = namespace(moved), inner(moved, change)
         hessian_diagonal = inner(change * model.diagonal, change) / curvature / model.diagonal
         pull = hessian_diagonal * moved
-        kept = jnp.maximum(1 - pull * moved * (1 / inner(pull, moved)), 1e-6)
+        kept = xp.maximum(1 - pull * moved * (1 / inner(pull, moved)), 1e-6)
         diagonal = 1 / (hessian_diagonal * kept + change * change * (1 / curvature))
+        usable = valid & (diagonal > 0) & xp.isfinite(diagonal)
 
-        i = jnp.where(valid, learnt % self.memory, self.memory)
-        moves = model.moves.at[i].set(jnp.where(valid, moved, 0))
-        others = model.inverse.at[i].set(0).at[:, i].set(0)
-        column = (-others @ (moves @ change)).at[i].set(1) / curvature
+        i = either(valid, learnt % self.memory, self.memory)
+        moves = with_entry(model.moves, i, either(valid, moved, 0))
+        others = with_entry(with_entry(model.inverse, i, 0), (..., i), 0)
+        column = with_entry(-others @ (moves @ change), i, 1) / curvature
         return Pairs(
             moves,
-            model.changes.at[i].set(jnp.where(valid, change, 0)),
-            model.curvatures.at[i].set(jnp.where(valid, curvature, 0)),
-            jnp.where(valid, others.at[:, i].set(column), model.inverse),
-            jnp.where(valid & (diagonal > 0) & jnp.isfinite(diagonal), diagonal, model.diagonal),
-            jnp.where(valid, curvature / inner(change, change), model.uniform),
+            with_entry(model.changes, i, either(valid, change, 0)),
+            with_entry(model.curvatures, i, either(valid, curvature, 0)),
+            either(valid, with_entry(others, (..., i), column), model.inverse),
+            xp.where(usable, diagonal, model.diagonal),
+            either(valid, curvature / inner(change, change), model.uniform),
         )
 
 

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.arrival import has_arrived
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.linear import diagonal, least_shift, scaled_solver
+from jaxgd.methods.linear import diagonal, inner, least_shift, scaled_solver, times
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.runtime.control import either
-from jaxgd.verdict.tolerances import cost_noise, shortfall
+from jaxgd.verdict.tolerances import cost_noise
 
 FIRST_DAMPING = 1e-3  # Marquardt's usual choice: the first step is nearly Gauss-Newton's
 PATIENCE = 40  # steps in a row with no fall that the cost can show
 MARGIN = 1e-2  # it converges only linearly, so it aims well inside the tolerance
+SETTLING = 1e-4  # while a step gains this share of the cost, the next is surely worth taking
 FADED = 1e-8  # a step may not leave a parameter this share of the effect that it had
 
 
@@ -39,39 +41,44 @@ class LevenbergMarquardt(Method):
 
     def init(self, objective: LeastSquares, x: Array) -> State:
         cost, gradient, gram = objective.normal_equations(x)
-        damping, growth = jnp.asarray(self.first_damping, x.dtype), jnp.asarray(2, x.dtype)
-        memory = Memory(x, cost, gradient, gram, diagonal(gram), damping, growth, jnp.int32(0))
-        return State(x, ~jnp.isfinite(cost), memory)
+        xp = namespace(gradient)
+        damping, growth = xp.asarray(self.first_damping, x.dtype)[()], x.dtype.type(2)
+        memory = Memory(x, cost, gradient, gram, diagonal(gram), damping, growth, np.int32(0))
+        return State(x, ~xp.isfinite(cost), memory)
 
     def step(self, objective: LeastSquares, state: State) -> tuple[State, Array]:
         x, old, eps = state.x, state.memory, objective.eps
+        xp, number = namespace(x), x.dtype.type
         step, _ = damped_step(objective, x, old.gradient, old.gram, old.scale, old.damping)
-        trial = objective.clip(x + jnp.where(jnp.isfinite(step), step, 0))
+        trial = objective.clip(x + xp.where(xp.isfinite(step), step, 0))
         cost, gradient, gram = objective.normal_equations(trial)
 
-        moved, hessian_diagonal = trial - x, diagonal(old.gram)
-        predicted = -jnp.sum(moved * (old.gradient + jnp.sum(old.gram * moved, 1) / 2))
-        fall, noise = old.cost - cost, cost_noise(x, old.cost, hessian_diagonal, eps)
-        gain = jnp.where(jnp.abs(fall) + jnp.abs(predicted) <= noise, 1, fall / predicted)
+        moved, before, after = trial - x, diagonal(old.gram), diagonal(gram)
+        predicted = -inner(moved, old.gradient + times(old.gram, moved) / 2)
+        fall, noise = old.cost - cost, cost_noise(x, old.cost, before, eps)
+        gain = either(abs(fall) + abs(predicted) <= noise, number(1), fall / predicted)
         on_bound = objective.bounds is not None and objective.bounds.touched(trial).any()
         # A leap onto a plateau may lower the cost, but there is no way back from one.
-        alive = jnp.all(diagonal(gram) >= FADED * hessian_diagonal) | on_bound
-        good = (gain > 1e-4) & (fall >= -noise) & (predicted >= -noise) & jnp.isfinite(gram.sum())
+        alive = (after >= FADED * before).all() | on_bound
+        good = (gain > 1e-4) & (fall >= -noise) & (predicted >= -noise) & xp.isfinite(gram.sum())
         good &= alive | (cost <= FADED * old.cost)
 
         # Nielsen's rule, with a deeper cut after a step that went as predicted.
-        eased = old.damping * jnp.maximum(1 - (2 * gain - 1) ** 3, 0.1).astype(x.dtype)
-        scale = jnp.maximum(diagonal(gram), old.scale / 4)
-        idle = jnp.where(good & (fall > noise), 0, old.idle + 1)
-        accepted = Memory(old.start, cost, gradient, gram, scale, eased, old.growth * 0 + 2, idle)
-        damping = jnp.maximum(old.damping, least_shift(x.size, eps)) * old.growth
+        eased = old.damping * xp.maximum(1 - (2 * gain - 1) ** 3, 0.1).astype(x.dtype)
+        scale = xp.maximum(after, old.scale / 4)
+        idle = either(good & (fall > noise), np.int32(0), old.idle + 1)
+        accepted = Memory(old.start, cost, gradient, gram, scale, eased, number(2), idle)
+        damping = xp.maximum(old.damping, least_shift(x.size, eps)) * old.growth
         rejected = old._replace(damping=damping, growth=old.growth * 2, idle=idle)
-        x, new = either(good, (trial, accepted), (x, rejected))
+        x_next, new = either(good, (trial, accepted), (x, rejected))
 
-        hessian_diagonal = diagonal(new.gram)
-        left, _ = damped_step(objective, x, new.gradient, new.gram, hessian_diagonal, 0.0)
-        arrived = jnp.all(shortfall(x, left, new.cost, hessian_diagonal, new.start, eps) <= MARGIN)
-        return State(x, arrived | (idle >= PATIENCE), new), old.cost
+        is_settling = ~(good & (fall > SETTLING * old.cost + noise) & (cost > eps * old.cost))
+        if xp is np and not is_settling:
+            return State(x_next, np.False_, new), old.cost
+        scale = diagonal(new.gram)
+        left, _ = damped_step(objective, x_next, new.gradient, new.gram, scale, 0.0)
+        arrived = is_settling & has_arrived(x_next, left, new.cost, scale, new.start, eps, MARGIN)
+        return State(x_next, arrived | (idle >= PATIENCE), new), old.cost
 
 
 def damped_step(
@@ -80,4 +87,4 @@ def damped_step(
     """The step for the entries that no bound holds, and whether its matrix was definite."""
     held, shift = objective.held(x, gradient), damping + least_shift(x.size, objective.eps)
     solve, definite = scaled_solver(matrix, held, shift, scale)
-    return solve(-jnp.where(~held & (scale > 0), gradient, 0)), definite
+    return solve(-namespace(gradient).where(~held & (scale > 0), gradient, 0)), definite

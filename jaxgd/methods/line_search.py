@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jaxgd.inputs.arrays import Array
-from jaxgd.methods.linear import inner
+from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.linear import clamp, inner
 from jaxgd.problem.objective import Objective
-from jaxgd.runtime.control import either
+from jaxgd.runtime.control import either, while_loop
 
 SUFFICIENT = 1e-4  # the usual share of the predicted decrease that a step must deliver
 MAX_TRIALS = 60  # enough to find the scale of any float, and then bisect onto a kink
@@ -38,6 +37,7 @@ def line_search(
     `curvature` times the first. These suit kinks, too. Within `noise` the cost cannot show a fall,
     so there the slope alone decides. A trial that is not finite is simply too long.
     """
+    xp, number = namespace(here.x, direction), here.x.dtype.type
     first_slope = inner(here.gradient, direction)
 
     def trial(bracket: _Bracket) -> _Bracket:
@@ -45,38 +45,40 @@ def line_search(
         unclipped = here.x + length * direction
         x = objective.clip(unclipped)
         cost, gradient = objective.value_and_grad(x)
-        slope, promised = inner(gradient, direction), length * first_slope
-        if objective.bounds is not None:
-            slope = jnp.sum(jnp.where(x == unclipped, gradient * direction, 0))
+        if objective.bounds is None:
+            slope, promised = inner(gradient, direction), length * first_slope
+        else:
+            slope = xp.where(x == unclipped, gradient * direction, 0).sum()
             promised = inner(here.gradient, x - here.x)
-        fell = cost <= here.cost + SUFFICIENT * jnp.minimum(promised, 0)
+        fell = cost <= here.cost + SUFFICIENT * xp.minimum(promised, 0)
         level = (cost <= here.cost + noise) & (slope <= -0.8 * first_slope)
         fell &= here.cost - cost > noise * (not objective.traits.kinked)
-        good = (fell | level) & (cost <= best.cost + noise) & jnp.isfinite(cost + slope)
+        good = (fell | level) & (cost <= best.cost + noise) & xp.isfinite(cost + slope)
+        best = either(good, Point(x, cost, gradient), best)
+        low, high = either(good, (length, high), (low, length))
+        found = (good & (slope >= curvature * first_slope)) | (high - low <= 1e-3 * low)
+        if xp is np and found:
+            return _Bracket(best, low, high, length, trials + 1, found)
 
-        low, high = jnp.where(good, length, low), jnp.where(good, high, length)
         # Strides that double each time cross any scale in a few trials.
         stride = 2.0 ** (trials + 1).astype(length.dtype)
         parabola = -first_slope * length / (2 * (cost - here.cost - first_slope * length))
-        shrunk = length * jnp.clip(jnp.nan_to_num(parabola), 0.2 / stride, 0.5).astype(length.dtype)
-        between = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
-        return _Bracket(
-            either(good, Point(x, cost, gradient), best),
-            low,
-            high,
-            jnp.where(jnp.isinf(high), length * stride, jnp.where(low > 0, between, shrunk)),
-            trials + 1,
-            (good & (slope >= curvature * first_slope))
-            | (high - low <= 1e-3 * low)
-            | (~good & jnp.all(x == here.x)),
-        )
+        shrunk = length * clamp(parabola.astype(length.dtype), 0.2 / stride, number(0.5))
+        between = either(high > 4 * low, xp.sqrt(low) * xp.sqrt(high), (low + high) / 2)
+        length = either(xp.isinf(high), length * stride, either(low > 0, between, shrunk))
+        return _Bracket(best, low, high, length, trials + 1, found | (~good & (x == here.x).all()))
 
-    zero = jnp.zeros((), here.x.dtype)
-    start = _Bracket(here, zero, zero + jnp.inf, zero + 1, jnp.int32(0), ~jnp.isfinite(first_slope))
-    end = lax.while_loop(lambda b: ~b.found & (b.trials < MAX_TRIALS), trial, start)
+    is_hopeless = ~xp.isfinite(first_slope)
+    start = _Bracket(here, number(0), number(np.inf), number(1), np.int32(0), is_hopeless)
+    end = while_loop(lambda b: ~b.found & (b.trials < MAX_TRIALS), trial, start)
     return end.best, end.low
 
 
 def downhill(objective: Objective, x: Array, direction: Array) -> Array:
     """`direction` without the entries that point out through a bound that `x` lies on."""
-    return jnp.where(objective.held(x, -direction), 0, direction)
+    return without(objective, objective.held(x, -direction), direction)
+
+
+def without(objective: Objective, held: Array, vector: Array) -> Array:
+    """`vector` with zeros for the entries that bounds have `held`."""
+    return vector if objective.bounds is None else namespace(held, vector).where(held, 0, vector)

@@ -7,19 +7,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.runtime.control import either
 
 SHORT_SUM = 2048  # numbers; XLA may hand a longer sum to a library
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
+NUMPY_ALONE = 128  # up to here, importing SciPy's triangular solves takes longer than they save
 
 
 def cholesky(matrix: Array) -> tuple[Callable[[Array], Array], Array]:
     """A function that solves with `matrix`, and whether the matrix was positive definite."""
-    n = len(matrix)
-    if n > UNROLLED:
-        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return lambda b: jax.scipy.linalg.cho_solve((factor, True), b), jnp.isfinite(factor[-1, -1])
+    if namespace(matrix) is np:
+        return _numpy_cholesky(matrix)
+    if len(matrix) <= UNROLLED:
+        return _unrolled_cholesky(matrix)
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return lambda b: jax.scipy.linalg.cho_solve((factor, True), b), jnp.isfinite(factor[-1, -1])
 
+
+def _numpy_cholesky(matrix: np.ndarray) -> tuple[Callable[[Array], Array], Array]:
+    try:
+        factor = np.linalg.cholesky(matrix)
+        if len(matrix) <= NUMPY_ALONE:
+            inverse = np.linalg.inv(factor)
+            return lambda b: inverse.T @ (inverse @ b), np.isfinite(factor[-1, -1])
+    except np.linalg.LinAlgError:
+        return lambda b: b * np.nan, np.False_
+    from scipy.linalg import cho_solve
+
+    return lambda b: cho_solve((factor.T, False), b, check_finite=False), np.isfinite(
+        factor[-1, -1]
+    )
+
+
+def _unrolled_cholesky(matrix: Array) -> tuple[Callable[[Array], Array], Array]:
+    n = len(matrix)
     lower: list[list[Array]] = []  # L and D of L D Lᵀ
     pivots: list[Array] = []
     for i in range(n):
@@ -42,32 +64,58 @@ def cholesky(matrix: Array) -> tuple[Callable[[Array], Array], Array]:
 
 def unit_diagonal(matrix: Array, hessian_diagonal: Array, held: Array) -> tuple[Array, Array]:
     """`matrix` in units of unit `hessian_diagonal`, without the `held` entries, and those units."""
-    live = ~held & (hessian_diagonal > 0)
-    unit = jnp.where(live, lax.rsqrt(jnp.where(live, hessian_diagonal, 1)), 0)
-    scaled = jnp.where(live[:, None] & live, matrix * unit[:, None] * unit, 0)
-    return scaled + np.eye(len(live), dtype=scaled.dtype) * ~live, unit
+    xp, live = namespace(matrix, hessian_diagonal, held), ~held & (hessian_diagonal > 0)
+    if xp is np and live.all():
+        unit = hessian_diagonal**-0.5
+        return matrix * unit[:, None] * unit, unit
+    unit = xp.where(live, 1 / xp.sqrt(xp.where(live, hessian_diagonal, 1)), 0)
+    scaled = xp.where(live[:, None] & live, matrix * unit[:, None] * unit, 0)
+    return plus_diagonal(scaled, ~live), unit
 
 
 def scaled_solver(
     hessian: Array, held: Array, shift: Array, scale: Array = None
 ) -> tuple[Callable[[Array], Array], Array]:
     """`cholesky` of a Hessian plus `shift` times `scale`, by default its diagonal, less `held`."""
-    scale = jnp.abs(diagonal(hessian)) if scale is None else scale
+    scale = abs(diagonal(hessian)) if scale is None else scale
     scaled, unit = unit_diagonal(hessian, scale, held)
-    solve, definite = cholesky(scaled + shift * jnp.eye(len(unit), dtype=unit.dtype))
+    solve, definite = cholesky(plus_diagonal(scaled, shift))
     return lambda b: unit * solve(unit * b), definite
 
 
 def inner(a: Array, b: Array) -> Array:
-    """a·b, as a plain sum that XLA can keep in a small loop's kernel."""
+    """a·b. Under a trace it is a plain sum, which XLA can keep in a small loop's kernel."""
+    if namespace(a, b) is np:
+        return np.vdot(a, b)
     total = jnp.sum(a * b)
     # XLA would give a long sum to a library along with its readers, which run far slower there.
     return total if a.size <= SHORT_SUM else lax.optimization_barrier(total)
 
 
+def times(matrix: Array, vector: Array) -> Array:
+    """The product. Under a trace it is plain arithmetic, for the same reason."""
+    return matrix @ vector if namespace(matrix, vector) is np else jnp.sum(matrix * vector, 1)
+
+
 def diagonal(matrix: Array) -> Array:
-    """Like `jnp.diag`, but by plain arithmetic, for the same reason."""
+    """The diagonal, likewise."""
+    if isinstance(matrix, np.ndarray):
+        return matrix.diagonal()
     return jnp.where(np.eye(len(matrix), dtype=bool), matrix, 0).sum(1)
+
+
+def plus_diagonal(matrix: Array, addend: Array) -> Array:
+    """`matrix` with a number or a vector added to its diagonal."""
+    if namespace(matrix, addend) is np:
+        total = matrix.copy()
+        total.reshape(-1)[:: len(matrix) + 1] += addend
+        return total
+    return matrix + (jnp.eye(len(matrix), dtype=matrix.dtype) * addend).astype(matrix.dtype)
+
+
+def clamp(value: Array, low: Array, high: Array) -> Array:
+    """`clip` for one number, with NaN taken to `low`. NumPy's own takes ten times as long."""
+    return either(value > high, high, either(value > low, value, low))
 
 
 def generic(like: Array) -> np.ndarray:

@@ -4,17 +4,24 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.arrival import has_arrived
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.line_search import Point, downhill, line_search
-from jaxgd.methods.linear import cholesky, diagonal, generic, inner, least_shift, unit_diagonal
+from jaxgd.methods.line_search import Point, downhill, line_search, without
+from jaxgd.methods.linear import (
+    cholesky,
+    diagonal,
+    generic,
+    inner,
+    least_shift,
+    plus_diagonal,
+    unit_diagonal,
+)
 from jaxgd.problem.objective import Objective
-from jaxgd.runtime.control import once_if
-from jaxgd.verdict.tolerances import cost_noise, extent, shortfall
+from jaxgd.runtime.control import either, once_if, while_loop
+from jaxgd.verdict.tolerances import cost_noise, extent
 
 WOLFE_CURVATURE = 0.25  # below 1/e and 8/27, so that steps lengthen on an exponential or a quartic
 PATIENCE = 8  # steps in a row with no fall that the cost can show
@@ -34,7 +41,7 @@ class Newton(Method):
     needs_compiled_init = False
 
     def init(self, objective: Objective, x: Array) -> State:
-        return State(x, memory=Memory(x, np.asarray(FIRST_SHIFT, x.dtype), np.int32(0)))
+        return State(x, memory=Memory(x, x.dtype.type(FIRST_SHIFT), np.int32(0)))
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
         return advance(objective, state)[:2]
@@ -44,20 +51,18 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     """The next state, the cost before the step, and the full Newton step."""
     x, (start, last_shift, idle), eps = state.x, state.memory, objective.eps
     cost, gradient, hessian = objective.derivatives(x)
-    held = objective.held(x, gradient)
-    gradient = jnp.where(held, 0, gradient)
-    hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
-    hessian_diagonal = jnp.abs(diagonal(hessian))
+    xp, held = namespace(gradient), objective.held(x, gradient)
+    gradient = without(objective, held, gradient)
+    hessian = xp.where(xp.isfinite(hessian), hessian, 0)
+    hessian_diagonal = abs(diagonal(hessian))
     noise = cost_noise(x, cost, hessian_diagonal, eps)
 
     # Where there is no curvature, assume enough to move a parameter by its own size.
-    assumed = jnp.where(
-        hessian_diagonal > 0, 0, jnp.abs(gradient) / jnp.where(x == 0, 1, jnp.abs(x))
-    )
-    hessian += np.eye(x.size, dtype=x.dtype) * assumed
+    assumed = xp.where(hessian_diagonal > 0, 0, abs(gradient) / xp.where(x == 0, 1, abs(x)))
+    hessian = plus_diagonal(hessian, assumed)
     # With no slope either, only its coupling to others gives a parameter's units.
-    scales = jnp.where(
-        hessian_diagonal + assumed > 0, hessian_diagonal + assumed, jnp.abs(hessian).max(1)
+    scales = xp.where(
+        hessian_diagonal + assumed > 0, hessian_diagonal + assumed, abs(hessian).max(1)
     )
     scaled, unit = unit_diagonal(hessian, scales, held)
     step, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
@@ -65,8 +70,8 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
 
     def off_the_ridge(step: Array) -> Array:
         escape = _most_negative(scaled, shift)
-        reach = jnp.maximum(jnp.abs(cost) ** 0.5, travelled)
-        sign = jnp.where(inner(gradient * unit, escape) > 0, -1, 1)
+        reach = xp.maximum(abs(cost) ** 0.5, travelled)
+        sign = xp.where(inner(gradient * unit, escape) > 0, -1, 1)
         return step + (escape * sign * (reach + (reach == 0))).astype(step.dtype)
 
     # On a ridge of symmetry the gradient leads to the saddle and never off it.
@@ -76,33 +81,35 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     new, length = line_search(
         objective, Point(x, cost, gradient), direction, noise, WOLFE_CURVATURE
     )
-    arrived = jnp.all(shortfall(x, direction, cost, hessian_diagonal, start, eps) <= 0.1)
-    idle = jnp.where(new.cost < cost - noise, 0, idle + 1)
+    arrived = has_arrived(x, direction, cost, hessian_diagonal, start, eps, 0.1)
+    idle = either(new.cost < cost - noise, np.int32(0), idle + 1)
     done = arrived | (length == 0) | (idle >= PATIENCE)
-    shift = jnp.where(shift > least_shift(x.size, eps), shift, last_shift)
+    shift = either(shift > least_shift(x.size, eps), shift, last_shift)
     return State(new.x, done, Memory(start, shift, idle)), cost, direction
 
 
 def _shifted_solve(matrix: Array, b: Array, last: Array, eps: float) -> tuple[Array, Array]:
     """Solve with about the least shift that makes `matrix` positive definite. Also gives that."""
-    size = len(b)
+    xp, number = namespace(b), b.dtype.type
 
     def attempt(previous: tuple[Array, ...]) -> tuple[Array, ...]:
         shift = previous[0]
-        shift = jnp.where(shift < 0, least_shift(size, eps), jnp.maximum(4 * shift, last / 16))
-        solve, definite = cholesky(matrix + shift * jnp.eye(size, dtype=b.dtype))
-        return shift, definite | ~jnp.isfinite(shift), solve(b)
+        shift = either(
+            shift < 0, number(least_shift(len(b), eps)), xp.maximum(4 * shift, last / 16)
+        )
+        solve, definite = cholesky(plus_diagonal(matrix, shift))
+        return shift, definite | ~xp.isfinite(shift), solve(b)
 
-    start = (-jnp.ones((), b.dtype), False, b)
-    shift, _, step = lax.while_loop(lambda tried: ~tried[1], attempt, start)
+    start = (number(-1), np.False_, b)
+    shift, _, step = while_loop(lambda tried: ~tried[1], attempt, start)
     return step, shift
 
 
 def _most_negative(matrix: Array, shift: Array) -> Array:
     """A unit vector that leans to the most negative curvature, by two inverse iterations."""
-    solve, _ = cholesky(matrix + shift * jnp.eye(len(matrix), dtype=matrix.dtype))
+    solve, _ = cholesky(plus_diagonal(matrix, shift))
     vector = solve(solve(generic(matrix[0])))
-    return vector / jnp.linalg.norm(vector)
+    return vector / inner(vector, vector) ** 0.5
 
 
 def newton() -> Method:
