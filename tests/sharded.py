@@ -15,7 +15,7 @@ import jaxgd
 from jaxgd.accelerate.door import accelerate
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem
-from tests.problem.test_blocks import PROVED
+from tests.accelerate.test_blocks import PROVED
 
 T = np.linspace(0, 4, 400)
 Y = 3 * np.exp(-1.3 * T) + np.random.default_rng(0).normal(0, 0.1, 400)
