@@ -15,7 +15,7 @@ if "JAX_ENABLE_X64" not in os.environ and not jax.config.jax_enable_x64:
 from jaxgd.descent.argmin import argmin
 from jaxgd.descent.minimize import minimize, resume
 from jaxgd.descent.request import last_interrupted
-from jaxgd.descent.stopping import cost_rises, time_limit, tolerance
+from jaxgd.descent.stopping import cost_rises, no_improvement, time_limit, tolerance
 from jaxgd.errors import (
     ConvergenceWarning,
     CostError,
@@ -88,6 +88,7 @@ __all__ = [
     "minimize",
     "multistart",
     "newton",
+    "no_improvement",
     "plot",
     "regress",
     "resume",

@@ -3,7 +3,6 @@
 XLA's CPU code writes every intermediate array out in full, so on large data it waits on memory.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,6 @@ from jaxgd.accelerate.fusion import MAX_NUMBERS
 from jaxgd.accelerate.kernels import run_ops
 from jaxgd.program.program import Program, trace
 from jaxgd.program.rows import Pass, plan_passes, row_axis
-from jaxgd.runtime.cache import MAX_COMPILED
 from jaxgd.runtime.devices import cores
 
 MIN_ROWS = MAX_NUMBERS + 1  # fewer fit one kernel as they are
@@ -33,7 +31,6 @@ class Rows(NamedTuple):
     every: int = 1
 
 
-@functools.lru_cache(maxsize=MAX_COMPILED)
 def proved_rows(program: Program, leaves: int) -> int:
     """The number of rows that `program` can take in blocks, or 0. Its first inputs are `leaves`."""
     shapes, slots = program.input_shapes(), program.downstream(program.inputs[:leaves])

@@ -3,7 +3,8 @@
 Autodiff makes arrays with short axes, for the parameters and for the directions of a Hessian. XLA
 vectorises those badly, and multiplies by every zero of the identity. Here an array becomes a table
 of cells, each one number or one column of the data's length, so that rearranging costs nothing,
-zeros drop out, and what is equal is computed once.
+the identity's zeros drop out, and what is equal is computed once. A zero of the user's own stays,
+and so passes a NaN on.
 """
 
 import functools
@@ -76,6 +77,7 @@ class _Sheet:
         self.tables: dict[int, Table] = {}
         self.cells: list[Array] = []
         self.known: dict[Any, int] = {}
+        self.zeros: set[int] = set()  # of directions
 
     def run(self, op: Op) -> None:
         avals, results = self.program.avals, None
@@ -93,7 +95,10 @@ class _Sheet:
         if slot not in self.tables:
             array, aval = self.arrays[slot], self.program.avals[slot]
             if (axis := row_axis(aval, self.rows)) is None and not isinstance(array, jax.Array):
-                cells = list(map(self._constant, np.asarray(array, aval.dtype).flat))
+                is_direction = slot not in self.program.literals
+                cells = [
+                    self._constant(n, is_direction) for n in np.asarray(array, aval.dtype).flat
+                ]
             else:
                 last = array if axis is None else jnp.moveaxis(array, axis, -1)
                 parts = [last]
@@ -118,9 +123,7 @@ class _Sheet:
     def _spelled(self, op: Op) -> Sequence[Table] | None:
         avals = self.program.avals
         if op.name in ELEMENTWISE:
-            # The user's own `0 * x` stays, and so passes a NaN on.
-            folds = op.name != "mul" or self.program.literals.keys().isdisjoint(op.inputs)
-            each = functools.partial(self._elementwise, op, folds)
+            each = functools.partial(self._elementwise, op)
             return [np.vectorize(each, [int])(*map(self.table, op.inputs))]
         if op.name in REDUCTIONS:
             axes = op.params["axes"]
@@ -136,16 +139,16 @@ class _Sheet:
         result = _REARRANGED[op.name](op.params, shape, *map(self.table, op.inputs))
         return result if op.primitive.multiple_results else [result]
 
-    def _elementwise(self, op: Op, folds: bool, *cells: int) -> int:
+    def _elementwise(self, op: Op, *cells: int) -> int:
         first = self.cells[cells[0]]
         match op.name:
-            case "mul" if folds and op.params.get("out_dtype") is None:
+            case "mul" if op.params.get("out_dtype") is None:
                 return self._times(*cells)
             case "add" | "add_any":
                 return self._plus(*cells)
             case "sub" if self._is(0, cells[1]):
                 return cells[0]
-            case "neg" | "div" if self._is(0, cells[0]) and not self._is_literal(op.inputs[0]):
+            case "neg" | "div" if cells[0] in self.zeros:
                 return cells[0]
             case "select_n" if isinstance(first, np.generic) or len(set(cells[1:])) == 1:
                 return cells[1 + int(first) if isinstance(first, np.generic) else 1]
@@ -186,7 +189,7 @@ class _Sheet:
 
     def _times(self, a: int, b: int) -> int:
         for one, other in ((a, b), (b, a)):
-            if self._is(0, one) or self._is(1, other):
+            if one in self.zeros or self._is(1, other):
                 return one
         return self._once("mul", lax.mul, *sorted((a, b)))
 
@@ -198,14 +201,14 @@ class _Sheet:
     def _is(self, number: int, cell: int) -> bool:
         return isinstance(self.cells[cell], np.generic) and bool(self.cells[cell] == number)
 
-    def _is_literal(self, slot: int) -> bool:
-        return slot in self.program.literals
-
     def _column(self, cell: int) -> Array:
         return jnp.broadcast_to(self.cells[cell], (self.rows,))
 
-    def _constant(self, number: np.generic) -> int:
-        return self._once((number.dtype, number.tobytes()), lambda: number)
+    def _constant(self, number: np.generic, is_direction: bool) -> int:
+        cell = self._once((number.dtype, number.tobytes(), is_direction), lambda: number)
+        if is_direction and number == 0:
+            self.zeros.add(cell)
+        return cell
 
     def _once(self, name: Any, function: Callable[..., Array], *cells: int) -> int:
         if (name, cells) not in self.known:

@@ -4,16 +4,17 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxgd.accelerate.blocks import Rows, proved_rows
-from jaxgd.accelerate.invariants import with_invariants_done
+from jaxgd.accelerate.blocks import Rows
+from jaxgd.accelerate.invariants import Hoisting
 from jaxgd.accelerate.quadratic import reduced
-from jaxgd.accelerate.simplify import simplified
-from jaxgd.accelerate.tuning import Tuned
+from jaxgd.accelerate.tuning import Tuned, tuning_for
 from jaxgd.problem.objective import Objective
-from jaxgd.program.traits import traits_of
 from jaxgd.runtime import devices
+
+NEWEST_TESTED = (0, 12)  # the tuning leans on how XLA compiles, so a newer JAX goes without
 
 
 def accelerate(
@@ -24,27 +25,23 @@ def accelerate(
     evaluations: float = 0,
     is_grid: bool = False,
 ) -> Any:
-    """An objective to take steps on, equal to `objective` to rounding and quicker to evaluate.
+    """An objective to take steps on, equal to `objective` to rounding and quicker once compiled.
 
-    What is reported must still come from `objective`, the reference.
+    What is reported must still come from `objective`, the reference. See `problem.agreement`.
 
     Args:
-        is_template: Other data will be put in the place of this, so nothing is computed from it.
         near: A point from which only values and gradients are wanted, about `evaluations` times.
             A quadratic cost is then reduced to its Hessian.
         is_grid: Only values are wanted, anywhere, and many at once.
     """
-    if os.environ.get("JAXGD_ACCELERATE") == "0":
+    if os.environ.get("JAXGD_ACCELERATE") == "0" or objective.function.program.has_effects:
         return objective
-    function, sharding = objective.function, objective.sharding
-    leaves = len(objective.layout.shapes)
-    function = replace(function, program=simplified(function.program))
-    if not is_template:
-        function = with_invariants_done(function, sharding)
-    fast = replace(objective, function=function, traits=traits_of(function.program, leaves))
-    rows = proved_rows(function.program, leaves) if devices.on_cpu(sharding) else 0
-    rows *= devices.splits_only_rows(sharding, function.data, rows)
-    # Short rows are summed faster across many cells at once than in the forms tuned for one.
-    if rows or (devices.is_one_cpu(sharding) and not is_grid):
-        fast = replace(fast, evaluator=Tuned(Rows(rows, devices.mesh_of(sharding))))
-    return (near is not None and reduced(fast, near, evaluations, is_grid)) or fast
+    may_tune = jax.__version_info__[:2] <= NEWEST_TESTED
+    if near is not None and (quadratic := reduced(objective, near, evaluations, is_grid)):
+        return replace(quadratic, evaluator=Tuned(Rows(0))) if may_tune else quadratic
+    if may_tune and devices.on_cpu(objective.sharding):
+        tuned = tuning_for(objective)
+        # Short rows are summed faster across many cells at once than in the forms tuned for one.
+        if tuned.streams or not (is_grid or devices.is_mesh(objective.sharding)):
+            return replace(objective, evaluator=tuned)
+    return replace(objective, evaluator=Hoisting())

@@ -1,46 +1,45 @@
 """Does once what a cost computes from its data alone, such as log(x) or x - mean(x)."""
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
+import jax
 import numpy as np
 
-from jaxgd.inputs.arrays import Array
-from jaxgd.program.program import Op, Program, Traced, nested, upstream
-from jaxgd.program.rows import REARRANGING
-from jaxgd.program.traits import CALLBACKS
-from jaxgd.runtime.cache import MAX_COMPILED, run_compiled
-from jaxgd.runtime.control import is_tracing
-from jaxgd.runtime.devices import OptionalSharding, is_mesh
+from jaxgd.problem.evaluator import Evaluator
+from jaxgd.program.program import Op, Program, Traced, nested, upstream, without_repeats
+from jaxgd.program.rows import ELEMENTWISE, REARRANGING, REDUCING
+from jaxgd.program.traits import traits_of
+from jaxgd.runtime.cache import MAX_COMPILED
 
 # Doing these again costs no more than reading their result.
 FREE = REARRANGING | {"add", "sub", "mul", "neg", "reshape", "iota", "convert_element_type"}
 FREE |= {"integer_pow", "square", "abs"}
-LEAST_SIZE = 64  # numbers in an operation that is worth a compiled call of its own
+PURE = FREE | ELEMENTWISE | REDUCING | {"dot_general", "conv_general_dilated", "custom_jvp_call"}
+PURE |= {"sort", "cumsum", "cumprod", "argmax", "argmin", "gather", "scatter-add", "scatter"}
+PURE |= {"concatenate", "split", "pad", "rev", "tile", "dynamic_slice", "cholesky", "lu", "eigh"}
+LEAST_SIZE = 64  # numbers in an operation that is worth keeping
 LEAST_ROOM = 2**22  # numbers that may be kept, however small the data
 
 
-def with_invariants_done(function: Traced, sharding: OptionalSharding) -> Traced:
-    """An equal function, which has those values after the rest of its data."""
-    parts = _in_two(function.program, len(function.program.inputs) - len(function.data))
-    if parts is None:
-        return function
-    before, after = parts
-    if is_mesh(sharding) or is_tracing():  # rows stay sharded, and a trace places its own
-        sharding = None
-    kept = run_compiled(_values, Traced(function.data, before), sharding=sharding)
-    return Traced((*function.data, *kept), after)
-
-
-def _values(function: Traced) -> list[Array]:
-    return function()
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Hoisting(Evaluator):
+    def prepared(self, objective: Any) -> Any:
+        """Its function has those values after the rest of its data."""
+        data, leaves = objective.function.data, len(objective.layout.shapes)
+        before, after = in_two(objective.function.program, leaves)
+        function = Traced((*data, *before(*data)), after)
+        return replace(objective, function=function, traits=traits_of(after, leaves))
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
-def _in_two(program: Program, leaves: int) -> tuple[Program, Program] | None:
+def in_two(program: Program, leaves: int) -> tuple[Program, Program]:
+    """A program on the data alone, and one that takes its outputs too and does the rest."""
+    program = without_repeats(program)
     fixed = _fixed(program, leaves)
-    if not (slots := _worth_keeping(program, leaves, fixed)):
-        return None
+    slots = _worth_keeping(program, leaves, fixed)
     first = tuple(upstream(fixed, slots))
     before = replace(program, inputs=program.inputs[leaves:], ops=first, outputs=slots)
     new = {slot: len(program.avals) + i for i, slot in enumerate(slots)}
@@ -54,12 +53,13 @@ def _in_two(program: Program, leaves: int) -> tuple[Program, Program] | None:
 
 
 def _fixed(program: Program, leaves: int) -> list[Op]:
-    """The operations that read no parameter, call no outside code, and spread no array out."""
+    """The operations that read no parameter, are known to be pure, and spread no array out."""
     moving, fixed = set(program.inputs[:leaves]), []
     for op in program.ops:
         grows = program.largest(op.outputs) > program.largest(op.inputs)
         spreads = grows and op.name == "broadcast_in_dim"
-        if spreads or _calls_out(op) or not moving.isdisjoint(op.inputs):
+        is_pure = op.name in PURE and all(inner.names <= PURE for inner in nested(op))
+        if spreads or not is_pure or not moving.isdisjoint(op.inputs):
             moving.update(op.outputs)
         else:
             fixed.append(op)
@@ -79,8 +79,3 @@ def _worth_keeping(program: Program, leaves: int, fixed: list[Op]) -> tuple[int,
     slots = sorted(costly & read, key=lambda slot: (program.avals[slot].size, slot))
     taken = np.cumsum([program.avals[slot].size for slot in slots])
     return tuple(slot for slot, total in zip(slots, taken) if total <= room)
-
-
-def _calls_out(op: Op) -> bool:
-    inner = (_calls_out(other) for program in nested(op) for other in program.ops)
-    return not op.outputs or op.name in CALLBACKS or any(inner)

@@ -1,17 +1,17 @@
 """A cost proved quadratic, reduced to c + g·d + d·H·d/2, which never reads the data again."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 
-from jaxgd.accelerate.blocks import Rows
-from jaxgd.accelerate.tuning import Tuned
 from jaxgd.inputs.arrays import Array
 from jaxgd.inputs.layout import Layout
 from jaxgd.problem.bounds import Bounds
+from jaxgd.problem.evaluator import Evaluator
 from jaxgd.problem.objective import Objective
-from jaxgd.runtime import devices
+from jaxgd.runtime import budget, devices
 
 ALWAYS = 16  # with so few parameters the Hessian is cheap, and the verdict needs it anyway
 MOST = 2048  # a 32 MB Hessian
@@ -31,13 +31,13 @@ class Quadratic:
     bounds: Bounds | None
     layout: Layout = jax.tree.static()
     sharding: devices.OptionalSharding = jax.tree.static()
+    evaluator: Evaluator = Evaluator()
 
     path = "quadratic"
-    evaluator = Tuned(Rows(0))
 
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
         d = x - self.centre
-        if x.size > FUSED:
+        if x.size > FUSED or isinstance(d, np.ndarray):
             bend = self.hessian @ d
             return self.cost + d @ (self.gradient + bend / 2), self.gradient + bend
         bend = sum(column * entry for column, entry in zip(self.hessian, d))
@@ -46,7 +46,12 @@ class Quadratic:
     def value(self, x: Array) -> Array:
         return self.value_and_grad(x)[0]
 
-    plain_value = value
+    def account(self, loop: Hashable, weight: float) -> budget.Account:
+        return budget.loop_account(loop, 0, self.work, weight)
+
+    @property
+    def reference(self) -> "Quadratic":
+        return replace(self, evaluator=Evaluator())
 
     def for_loop(self) -> "Quadratic":
         return self

@@ -1,32 +1,43 @@
 """Rewrites a function for the CPU. It comes after autodiff, so it serves all derivatives."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
 
 from jaxgd.accelerate.blocking import CACHED_BLOCK
-from jaxgd.accelerate.blocks import Rows, run_in_blocks
+from jaxgd.accelerate.blocks import Rows, proved_rows, run_in_blocks
 from jaxgd.accelerate.columns import LONGEST_AXIS, by_columns, is_narrow, split_narrow
+from jaxgd.accelerate.fragile import CONTINUOUS, EDGE_AT_ZERO, fragile_sums
 from jaxgd.accelerate.fusion import as_one_kernel, suits_a_kernel
-from jaxgd.accelerate.kernels import IS_OLD_XLA, run_ops, with_quick_powers
+from jaxgd.accelerate.invariants import Hoisting, in_two
+from jaxgd.accelerate.kernels import IS_OLD_XLA, run_ops
 from jaxgd.inputs.arrays import Array
-from jaxgd.problem.evaluator import Evaluator
+from jaxgd.problem.objective import Objective
 from jaxgd.program.program import Program, trace
+from jaxgd.program.rows import COMPARING, OVER_ROWS, kind_of
+from jaxgd.runtime import devices
+from jaxgd.runtime.cache import MAX_COMPILED
 
-# XLA stops at 256 bits unless asked. Before jax 0.12, it miscompiles `atan` at 512.
-WIDE_VECTORS = () if IS_OLD_XLA else (("xla_cpu_prefer_vector_width", 512),)
+WIDE_VECTORS = (("xla_cpu_prefer_vector_width", 512),)  # XLA stops at 256 bits unless asked
+# Before jax 0.12, wide vectors miscompile `atan`, so there they serve only what has been checked.
+RIGHT_WHEN_WIDE = {*CONTINUOUS, *EDGE_AT_ZERO, *COMPARING, "select_n", "custom_jvp_call"} - {"atan"}
+RIGHT_WHEN_WIDE |= {"convert_element_type", "and", "or", "not", "iota", "gather", "dynamic_slice"}
 SAMPLED_FROM = 100_000  # rows
 SAMPLE_EVERY = 37  # a prime, which few periods in the data share
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Tuned(Evaluator):
+class Tuned(Hoisting):
     rows: Rows = jax.tree.static()
+    may_reorder: bool = jax.tree.static(default=True)  # the terms of sums other than over rows
+    is_wide: bool = jax.tree.static(default=True)
     split: dict[int, list[Array]] | None = None  # the columns of matrices, by position in the data
+
+    unrolls = True
 
     @property
     def path(self) -> str:
@@ -34,21 +45,37 @@ class Tuned(Evaluator):
 
     @property
     def options(self) -> tuple[tuple[str, Any], ...]:
-        return WIDE_VECTORS
+        return WIDE_VECTORS if self.is_wide else ()
 
     @property
     def streams(self) -> bool:
         return self.rows.length > 0
 
     def evaluate(self, objective: Any, function: Callable[..., Any], *arguments: Any) -> Any:
-        split = {id(objective.function.data[i]): parts for i, parts in (self.split or {}).items()}
-        return tuned(function, arguments, self.rows, split)
+        program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
+        inputs, rows = [*jax.tree.leaves(arguments), *closed_over], self.rows
+        length = rows.length or _longest_axis(program)
+        if self.may_reorder and is_narrow(program, length) and not _has_matrix(program, rows):
+            data = objective.function.data
+            split = {id(data[i]): parts for i, parts in (self.split or {}).items()}
+            spelled = functools.partial(by_columns, program, length, inputs, split)
+            program, inputs, _ = trace(spelled)
+        values = program.slots(inputs)
+        if self.streams:
+            run_in_blocks(program, values, rows)
+        else:
+            run_ops(program.ops, values, may_reorder=self.may_reorder)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [values[s] for s in program.outputs])
 
     def loop(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments) if self.rows.mesh else as_one_kernel(function, *arguments)
 
-    def prepared(self, objective: Any) -> Self:
-        return self if self.streams else replace(self, split=split_narrow(objective.function.data))
+    def prepared(self, objective: Any) -> Any:
+        objective = super().prepared(objective)
+        if self.streams:
+            return objective
+        split = split_narrow(objective.function.data)
+        return replace(objective, evaluator=replace(self, split=split))
 
     def width(self, widest: int) -> int:
         return max(widest // self.rows.length, 1) * CACHED_BLOCK if self.streams else widest
@@ -59,33 +86,28 @@ class Tuned(Evaluator):
         return replace(self, rows=self.rows._replace(every=SAMPLE_EVERY))
 
 
-def tuned(
-    function: Callable[..., Any],
-    arguments: Sequence[Any],
-    rows: Rows,
-    split: dict[int, list[Array]],
-) -> Any:
-    """`function(*arguments)` to rounding. It cannot be differentiated.
+def tuning_for(objective: Objective) -> Tuned:
+    function, sharding = objective.function, objective.sharding
+    rows, may_reorder, is_wide = _proved(function.program, len(objective.layout.shapes))
+    rows *= devices.splits_only_rows(sharding, function.data, rows)
+    is_wide &= objective.formula is None or not IS_OLD_XLA
+    return Tuned(Rows(rows, devices.mesh_of(sharding)), may_reorder, is_wide)
 
-    Any `rows` are taken in blocks. `split` has the columns of matrices that it reads, by `id`.
-    """
-    program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
-    inputs = [*jax.tree.leaves(arguments), *closed_over]
-    varying = program.downstream(program.inputs[: len(inputs) - len(closed_over)])
-    if apply := with_quick_powers(program, varying):
-        program, inputs, _ = trace(functools.partial(program.run, inputs, apply))
-    length = rows.length or _longest_axis(program)
-    # On many rows, a product reads a matrix faster than its columns can be picked out.
-    has_matrix = any(rows.length in a.shape and a.size > length for a in program.input_shapes())
-    has_matrix &= all(suits_a_kernel(op, program) for op in program.ops if op.name == "dot_general")
-    if is_narrow(program, length) and not has_matrix:
-        program, inputs, _ = trace(functools.partial(by_columns, program, length, inputs, split))
-    values = program.slots(inputs)
-    if rows.length:
-        run_in_blocks(program, values, rows)
-    else:
-        run_ops(program.ops, values)
-    return jax.tree.unflatten(jax.tree.structure(shapes), [values[s] for s in program.outputs])
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def _proved(whole: Program, leaves: int) -> tuple[int, bool, bool]:
+    _, program = in_two(whole, leaves)
+    rows, fragile = proved_rows(program, leaves), fragile_sums(program)
+    if rows and any(kind_of(op, program, rows) == OVER_ROWS for op in fragile):
+        rows = 0
+    return rows, not fragile, not IS_OLD_XLA or whole.names <= RIGHT_WHEN_WIDE
+
+
+def _has_matrix(program: Program, rows: Rows) -> bool:
+    """On many rows, a product reads a matrix faster than its columns can be picked out."""
+    products = (op for op in program.ops if op.name == "dot_general")
+    is_read = any(rows.length in a.shape and a.size > rows.length for a in program.input_shapes())
+    return is_read and all(suits_a_kernel(op, program) for op in products)
 
 
 def _longest_axis(program: Program) -> int:

@@ -9,26 +9,32 @@ import jax
 import numpy as np
 
 from jaxgd.descent import loop
+from jaxgd.descent.draws import Draws, Stochastic
 from jaxgd.descent.stages import examined, next_move
 from jaxgd.descent.state import Position, RunState
 from jaxgd.descent.stopping import Rule, Stretch, first_true
 from jaxgd.methods.contract import Method, State
+from jaxgd.methods.gradient_descent import GradientDescent
 from jaxgd.methods.plan import Stage
-from jaxgd.problem.minibatches import Minibatches
+from jaxgd.problem.agreement import same_cost, same_gradient
+from jaxgd.problem.evaluator import Evaluator
 from jaxgd.problem.objective import Objective
 from jaxgd.results import Status
+from jaxgd.runtime.budget import Account
 from jaxgd.runtime.cache import run_compiled
-from jaxgd.runtime.devices import OptionalSharding, on_cpu, to_host
+from jaxgd.runtime.devices import OptionalSharding, to_host
 from jaxgd.verdict.verdict import Finding, Kind
 
 BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
 REVIEW_RATIO = 1.5  # from one review to the next, so a run overshoots convergence by at most half
+ADAPTIVE_WEIGHT = 9  # a step with a line search and a solve, beside one of plain descent
 WAKE_BY = 10_000  # steps; longer than the usual warm-up
 
 
 class Descent:
-    """`stepped` is what the loop runs on: the objective, its reduction or its minibatches.
+    """The one owner of a `RunState`: nothing else changes it.
 
+    `stepped` is what the loop runs on: the objective, a quicker form of it, or random draws of it.
     The verdict is always on `judged`, the user's own cost with its gradient by autodiff.
     """
 
@@ -40,17 +46,24 @@ class Descent:
         run_state: RunState,
         steps: int | None,
         rules: Sequence[Rule] = (),
+        seed: int = 0,
     ) -> None:
-        self.judged, self.stepped, self.plan, self.run_state = judged, stepped, plan, run_state
-        self.rules = rules
+        self.judged, self.stepped, self.plan, self._rules = judged, stepped, plan, rules
+        self.draws = Draws(stepped, seed) if isinstance(stepped, Stochastic) else None
         self.target = None if steps is None else run_state.position.steps + steps
         self.limit = run_state.position.steps + plan[-1].limit
+        self._first_state = run_state.copy()
+        self._start_from(run_state)
+
+    def _start_from(self, run_state: RunState) -> None:
+        self.run_state, self.rules = run_state, [rule.afresh() for rule in self._rules]
         self.ending: Status | None = None
         self.rule: Rule | None = None
         self.finding: Finding | None = None
         self.fault: np.ndarray | None = None  # where the cost or gradient was not finite
-        self.last_cost = math.nan
+        self.last_cost, self._last_x = math.nan, run_state.start
         self.frozen = False  # the last steps changed nothing
+        self._was_rewritten = self.evaluated.path == "quadratic"
         if self.target is not None:
             run_state.costs.reserve(self.target)
             run_state.xs.reserve(self.target)
@@ -77,8 +90,8 @@ class Descent:
 
     @property
     def evaluated(self) -> Any:
-        """What one step evaluates: `stepped`, or one batch of it."""
-        return self.stepped.objective if isinstance(self.stepped, Minibatches) else self.stepped
+        """What one step evaluates: `stepped`, or one draw of it."""
+        return self.stepped.objective if isinstance(self.stepped, Stochastic) else self.stepped
 
     @property
     def sharding(self) -> OptionalSharding:
@@ -88,14 +101,28 @@ class Descent:
     def failed_at_start(self) -> bool:
         return self.fault is not None and np.array_equal(self.fault, self.run_state.start)
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the cost itself draws random numbers, so that no verdict can be given."""
+        return self.draws is not None and self.stepped.key_position is not None
+
+    @property
+    def account(self) -> Account | None:
+        """What steps from Python may still take. None if these steps are always compiled."""
+        method = self.method
+        if self.draws is not None or not (method.adaptive or isinstance(method, GradientDescent)):
+            return None
+        return self.stepped.account(type(method), ADAPTIVE_WEIGHT if method.adaptive else 1)
+
     def begin(self, x: np.ndarray) -> None:
         """Start the current method afresh at `x`."""
         method, sharding = self.method, self.sharding
-        if method.needs_compiled_init or sharding is not None or not on_cpu(sharding):
+        if sharding is None and self.account is not None:
+            with np.errstate(all="ignore"):
+                state = method.init(self.stepped, x)
+        else:
             objective = self.stepped if method.adaptive else None
             state = run_compiled(loop.init, objective, method, x, sharding=sharding)
-        else:
-            state = method.init(self.stepped, x)
         self.run_state.position = Position(state, self.steps)
         if method.name not in self.run_state.methods[-1:]:
             self.run_state.methods.append(method.name)
@@ -103,6 +130,8 @@ class Descent:
     def allowance(self) -> int:
         """Review the run if that is due. Returns how many steps it may take before the next."""
         run_state = self.run_state
+        if run_state.position.state.memory is None:
+            self.begin(self.x)
         while self.ending is None:
             if self.steps == self.target:
                 self.ending = Status.COMPLETED
@@ -114,6 +143,8 @@ class Descent:
                 if self.method_state.done or self.steps >= due:
                     self._review_stage()
                     continue
+            elif self.is_random:
+                due = self.target = self.target or self.limit
             else:
                 due = self.target or min(run_state.next_review, self.limit)
                 if self.steps >= due:
@@ -186,7 +217,7 @@ class Descent:
             best = best if kept == len(costs) else int(costs[:kept].argmin())
             if costs[best] < run_state.best_cost:
                 run_state.best_cost, run_state.best_x = float(costs[best]), xs[best].copy()
-            self.last_cost = float(costs[kept - 1])
+            self.last_cost, self._last_x = float(costs[kept - 1]), xs[kept - 1]
             self.frozen = kept > 2 and _is_frozen(*xs[kept - 3 : kept])
         return kept
 
@@ -209,8 +240,43 @@ class Descent:
         self.fault = np.copy(xs[bad] if np.isfinite(xs[bad]).all() else came_from)
         return bad
 
-    def advance(self, state: State, steps: int) -> None:
+    def advance(self, state: State, steps: int, was_compiled: bool) -> None:
         self.run_state.position = Position(state, self.steps + steps)
+        self._was_rewritten |= was_compiled and type(self.evaluated.evaluator) is not Evaluator
+
+    def stop(self) -> None:
+        self.ending = Status.STOPPED
+
+    def return_to(self, x: np.ndarray, rule: Rule) -> None:
+        """End with an earlier point as the result. A resumed run goes on from the last."""
+        self.finding = self.examine(x, thorough=False)
+        if self.ending != Status.COMPLETED:
+            self.ending, self.rule = Status.STOPPED, self.rule or rule
+
+    def agrees_with_reference(self) -> bool:
+        """Whether rewritten steps saw the user's own cost and gradient, where the run has ended."""
+        if not self._was_rewritten:
+            return True
+        reference, best = self._reference(), self.run_state.best_x
+        x = self.x if self.fault is None else self.fault
+        if self.ending == Status.DIVERGED and best is not None:
+            x = best
+        if self.draws is not None:
+            draw = jax.tree.map(lambda a: a[0], self.draws.for_steps(self.steps, 1, 1))
+            return same_gradient(reference.on(draw), self.stepped.on(draw), x)
+        if self.finding is not None and self.finding.kind == Kind.MINIMUM:
+            # The verdict has had the reference's gradient, so only the history is in question.
+            return math.isnan(self.last_cost) or same_cost(reference, self._last_x, self.last_cost)
+        return same_gradient(reference, self.stepped, x)
+
+    def _reference(self) -> Any:
+        if self.draws is not None:
+            return self.stepped.with_objective(self.evaluated.reference)
+        return self.stepped.reference if isinstance(self.stepped, Objective) else self.judged
+
+    def start_over_on_reference(self) -> None:
+        self.stepped = self._reference()
+        self._start_from(self._first_state)
 
     def checkpoint(self) -> RunState:
         run_state = self.run_state.copy()

@@ -1,5 +1,6 @@
 """Keeps a value for each step, or for every second, fourth... once that would be too many."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,10 +14,11 @@ SMALL_BYTES = 2**20  # less is copied out of its spare room when a run ends
 class Record:
     """Row i belongs to step `i * stride`."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, share: int = 1) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, share: float = 1) -> None:
         self.stride = 1
         self._buffer = np.empty((0, *shape), dtype)
-        self._most = max(MAX_NUMBERS // share // int(np.prod(shape)), MIN_ROWS)
+        self.is_kept = share < math.inf
+        self._most = max(int(MAX_NUMBERS / share) // math.prod(shape), MIN_ROWS) * self.is_kept
         self._filled = 0
 
     def _rows(self, steps: int) -> int:
@@ -42,6 +44,8 @@ class Record:
 
     def add(self, first: int, values: np.ndarray) -> None:
         """Record the steps from `first` on. Adding the same steps again does no harm."""
+        if not self.is_kept:
+            return
         end = first + len(values)
         while self._rows(end) > self._most:
             self._move(self._buffer[: self._filled : 2], 2 * self.stride, self._most)

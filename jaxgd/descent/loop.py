@@ -1,7 +1,7 @@
-"""The compiled loop: one `lax.scan` over a chunk of steps.
+"""The loop: a chunk of steps, as one `lax.scan` or, for a short run, straight from Python.
 
-A chunk has a fixed length, and `count` says how many of its steps to take, so a new number of steps
-compiles nothing. Each step is the method's, on the gradient from `jax.value_and_grad`.
+A compiled chunk has a fixed length, and `count` says how many of its steps to take, so a new number
+of steps compiles nothing. Each step is the method's, on the gradient from `jax.value_and_grad`.
 """
 
 import functools
@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.contract import Method, State
 from jaxgd.problem.evaluator import Evaluator
-from jaxgd.runtime.control import either, once_if
+from jaxgd.runtime.control import either, is_tracing, once_if, while_loop
 from jaxgd.runtime.devices import OptionalSharding, split_batch
 
 
@@ -23,13 +24,26 @@ class Chunk(NamedTuple):
     """The state after `taken` steps, and the cost and the parameters before each of them."""
 
     state: State
-    taken: Array
+    taken: Any
     costs: Array
     xs: Array
 
 
 def init(objective: Any, method: Method, x: Array) -> State:
-    return jax.tree.map(jnp.asarray, method.init(objective, x))
+    state = method.init(objective, x)
+    return jax.tree.map(jnp.asarray, state) if is_tracing() else state
+
+
+def from_python(objective: Any, method: Method, state: State, count: int) -> Chunk:
+    """Up to `count` steps on NumPy arrays."""
+    costs: list[Array] = []
+    xs: list[Array] = []
+    with np.errstate(all="ignore"):
+        while len(xs) < count and not state.done:
+            xs.append(state.x)
+            state, cost = method.step(objective, state)
+            costs.append(cost)
+    return Chunk(state, len(xs), np.array(costs, float), np.array(xs))
 
 
 def chunk(
@@ -37,16 +51,16 @@ def chunk(
     method: Method,
     state: State,
     count: Array,
-    batches: Array,
+    draws: Any,
     length: int,
 ) -> Chunk:
-    """Up to `count` steps. `batches`, if any, holds the rows of the data for each step."""
+    """Up to `count` steps. `draws`, if any, holds what is random in each: its rows, or its key."""
     objective = objective.for_loop()
 
-    def step(state: State, rows: Array) -> tuple[State, Array]:
-        return method.step(objective if rows is None else objective.on(rows), state)
+    def step(state: State, draw: Any) -> tuple[State, Array]:
+        return method.step(objective if draw is None else objective.on(draw), state)
 
-    return _scan(step, method.adaptive, state, count, batches, length, objective.evaluator)
+    return _scan(step, method.adaptive, state, count, draws, length, objective.evaluator)
 
 
 def chunks(
@@ -77,16 +91,16 @@ def _scan(
     may_finish: bool,
     state: State,
     count: Array,
-    batches: Array,
+    draws: Any,
     length: int,
     evaluator: Evaluator,
 ) -> Chunk:
-    def body(carry: tuple[State, Array], rows: Array) -> tuple[Any, tuple[Array, Array]]:
+    def body(carry: tuple[State, Array], draw: Any) -> tuple[Any, tuple[Array, Array]]:
         state, taken = carry
         live = (taken < count) & ~state.done if may_finish else taken < count
 
         def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
-            new, cost = step(carry[0], rows)
+            new, cost = step(carry[0], draw)
             if live.ndim:  # only some of the runs move
                 new = either(live, new, carry[0])
             return new, cost.astype(float)
@@ -100,7 +114,7 @@ def _scan(
         x = lax.optimization_barrier(state.x.T) if live.ndim else state.x
         return (new, taken + live), (cost, x)
 
-    scan = functools.partial(lax.scan, body, (state, jnp.zeros_like(count)), batches, length)
+    scan = functools.partial(lax.scan, body, (state, jnp.zeros_like(count)), draws, length)
     (state, taken), (costs, xs) = evaluator.loop(scan)
     return Chunk(state, taken, costs, xs)
 
@@ -109,9 +123,9 @@ def until_done(objective: Any, method: Method, state: State, limit: Array) -> tu
     """The same steps with no record, for use inside other compiled code. Also gives their count."""
 
     def unfinished(carry: tuple[State, Array]) -> Array:
-        return ~carry[0].done & (carry[1] < limit)
+        return namespace(carry[1]).logical_not(carry[0].done) & (carry[1] < limit)
 
     def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
         return method.step(objective, carry[0])[0], carry[1] + 1
 
-    return lax.while_loop(unfinished, advance, (state, jnp.int32(0)))
+    return while_loop(unfinished, advance, (state, np.int32(0)))

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from jaxgd.descent.descent import Descent
-from jaxgd.descent.request import LOST, Request, judged, run_all, warn
+from jaxgd.descent.request import LOST, Request, judged, stepped
+from jaxgd.descent.runs import checked, run_all
 from jaxgd.descent.state import RunState, new_run_state
 from jaxgd.descent.stopping import Callback, Rule, read_rules
-from jaxgd.errors import InputError, InputTypeError, NotFiniteError
+from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import whole_number
 from jaxgd.problem.problem import Problem
 from jaxgd.program.tracing import require_callable
@@ -28,6 +29,9 @@ def minimize(
     gradient: Callable[..., Any] | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    key: Any = None,
+    has_aux: bool = False,
+    history: bool = True,
     callback: Callable[[Snapshot], Any] | None = None,
     every: int = 1,
     progress: bool | None = None,
@@ -43,9 +47,13 @@ def minimize(
             By default it is chosen to suit the cost.
         steps: Take exactly this many. By default the run goes on until it converges.
         bounds: (low, high) pairs, in a dict by name or a list. None is open; equal ends fix.
-        stop: `cost_rises()`, `tolerance(relative)`, `time_limit(seconds)` or a list of them.
+        stop: `cost_rises()`, `tolerance(relative)`, `time_limit(seconds)`,
+            `no_improvement(score)`, or a list of them.
         gradient: `gradient(params, *args)`, to descend on in place of autodiff.
         batch_size: Take each step on this many rows of `args`, shuffled by `seed`.
+        key: A JAX key. The cost is then called with `key=`, a fresh one for each step.
+        has_aux: The cost returns (value, aux). The run keeps aux, and its history.
+        history: False keeps none, so that the run is as small as its parameters and state.
         callback: Gets a `Snapshot` after `every` so many steps, and may return True to stop.
         progress: Force the progress bar on or off.
         device: "cpu", "gpu" or a JAX device. By default, where the data is.
@@ -58,12 +66,12 @@ def minimize(
     """
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
     seed = whole_number(seed, "seed", least=0)
-    request = Request(cost, args, method, bounds, gradient, batch_size, seed, device)
+    given = bounds, gradient, batch_size, seed, device, key, bool(has_aux)
+    request = Request(cost, args, method, *given)
     steps, rules = read_steps(steps), _read_rules(stop, callback, every)
     problem = request.problem(start)
-    return _run(
-        request, problem, new_run_state(problem.start), steps, steps or math.inf, rules, progress
-    )
+    state = new_run_state(problem.start, 1 if history else math.inf)
+    return _run(request, problem, state, steps, steps or math.inf, rules, progress)
 
 
 def resume(
@@ -88,7 +96,7 @@ def resume(
     if not isinstance(run, Run):
         raise InputTypeError(f"resume takes the result of minimize, not a {type(run).__name__}.")
     steps, rules = read_steps(steps), _read_rules(stop, callback, every)
-    saved, run_state = run.checkpoint, run.checkpoint.run_state.copy()
+    saved, state = run.checkpoint, run.checkpoint.run_state.copy()
     was_lost = isinstance(saved.request.method, str) and saved.request.method == LOST
     if was_lost and method is None:
         raise InputError("An optax optimiser cannot be pickled. Pass the same one as method=.")
@@ -96,40 +104,29 @@ def resume(
     problem = request.problem(run.params)
     is_new = method is not None and not was_lost
     if is_new:
-        run_state.stage = run_state.jumps = 0
+        state = replace(state, stage=0, jumps=0)
     if is_new or run.status == Status.STEP_LIMIT:
-        run_state.stage_began = run.steps
+        state = replace(state, stage_began=run.steps)
+    if is_new or run.status in (Status.DIVERGED, Status.NOT_FINITE):
+        state = state.restarted(problem.start)
     evaluations = (steps or math.inf) if is_new else math.inf if saved.was_reduced else 0
-    afresh = is_new or run.status in (Status.DIVERGED, Status.NOT_FINITE)
-    return _run(request, problem, run_state, steps, evaluations, rules, progress, afresh)
+    return _run(request, problem, state, steps, evaluations, rules, progress)
 
 
 def _run(
     request: Request,
     problem: Problem,
-    run_state: RunState,
+    state: RunState,
     steps: int | None,
     evaluations: float,
     rules: tuple[Rule, ...],
     progress: bool | None,
-    afresh: bool = False,
 ) -> Run:
-    stepped = request.stepped(problem, run_state.start, evaluations)
-    descent = Descent(
-        judged(problem), stepped, request.plan(problem, stepped), run_state, steps, rules
-    )
-    if afresh:
-        descent.begin(problem.start)
+    reference = request.reference(problem)
+    plan = request.plan(problem, reference)
+    fast = stepped(reference, plan[0].method, state.start, evaluations)
+    descent = Descent(judged(problem), fast, plan, state, steps, rules, request.seed)
     return checked(run_all(problem, [request], [descent], progress, lambda runs: runs[0]))
-
-
-def checked(run: Run) -> Run:
-    """Raise if the run could not even start, and warn if it went wrong."""
-    if run.status == Status.NOT_FINITE and run.steps == 0:
-        raise NotFiniteError(run.message)
-    if run.status.went_wrong:
-        warn(run.message)
-    return run
 
 
 def read_steps(steps: Any) -> int | None:

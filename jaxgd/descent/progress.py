@@ -14,8 +14,13 @@ class Progress:
         self._total, self._unit, self._show = total, unit, show
         self._began: float | None = None
         self._bar: Any = None
+        self._done = 0
+
+    def advance(self, count: int, cost: float) -> None:
+        self.update(self._done + count, cost)
 
     def update(self, done: int, cost: float | None = None) -> None:
+        self._done = done
         if self._bar is None:
             self._began = self._began or time.monotonic()  # so compiling does not count
             is_due = self._show is None and time.monotonic() - self._began >= DELAY

@@ -1,35 +1,36 @@
-"""What the user asked for, checked, and the running of it: the part that all entry points share."""
+"""What the user asked for, checked, and the problem and the plan that follow from it."""
 
+import functools
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
 from jaxgd.accelerate.door import accelerate
-from jaxgd.descent import outcome
-from jaxgd.descent.descent import Descent
-from jaxgd.descent.driver import drive
-from jaxgd.descent.state import RunState
-from jaxgd.errors import ConvergenceWarning, InputError, Interrupted
+from jaxgd.descent.draws import Draws, Keyed, Stochastic
+from jaxgd.errors import ConvergenceWarning, CostError, InputError, Interrupted
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method
+from jaxgd.methods.optax_method import OptaxMethod
 from jaxgd.problem.minibatches import minibatches
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
+from jaxgd.program.frozen import Fingerprint, Frozen, snapshot
 from jaxgd.program.source import PACKAGE_FOLDER
-from jaxgd.results import Run
 
-STOCHASTIC_STEPS = 10_000  # minibatches never settle, so the usual million would all be spent
+STOCHASTIC_STEPS = 10_000  # random steps never settle, so the usual million would all be spent
+LOST = "an optax optimiser that was not pickled"
 
 _interrupted: list[Any] = [None]
 
 
 @dataclass(frozen=True)
 class Request:
-    """The user's own objects. A run keeps them, so that it can be traced again and resumed."""
+    """The user's own objects. A run keeps them `frozen`, to be traced again and resumed."""
 
     cost: Callable[..., Any]
     args: Any
@@ -39,9 +40,30 @@ class Request:
     batch_size: int | None = None
     seed: int = 0
     device: Any = None
+    key: Any = None
+    has_aux: bool = False
+    fingerprint: Fingerprint | None = None
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        """The cost as a function of the parameters and `args` alone."""
+        return self.cost if self.key is None else Keyed(self.cost, self.key)
+
+    @property
+    def scalar(self) -> Callable[..., Any]:
+        """The same, without any auxiliary output."""
+        return _part(self.function, 0) if self.has_aux else self.function
+
+    @property
+    def auxiliary(self) -> Callable[..., Any]:
+        return _part(self.function, 1)
 
     def traced(self, start: Any) -> Problem:
-        return build_problem(self.cost, start, self.args, self.bounds, self.gradient, self.device)
+        given = self.args, self.bounds, self.gradient, self.device
+        problem = build_problem(self.scalar, start, *given)
+        if self.fingerprint is not None:
+            self.fingerprint.require_same(problem.trace, "cost")
+        return problem
 
     def problem(self, start: Any) -> Problem:
         problem = self.traced(start)
@@ -49,45 +71,67 @@ class Request:
         plans.check_method(self.method, problem.layout.size)
         return problem
 
-    def stepped(self, problem: Problem, x: np.ndarray, evaluations: float) -> Any:
-        """What the loop runs on: minibatches, the reduced cost, or the cost as it is."""
-        adaptive = self.method is None or getattr(self.method, "adaptive", False)
-        if self.batch_size is None:
-            near = None if adaptive else x
-            return accelerate(problem.objective, near=near, evaluations=evaluations)
-        if (adaptive and self.method is not None) or self.gradient is not None:
-            raise InputError(
-                "batch_size works with gradient_descent(rate) and optax optimisers, on gradients "
-                "from autodiff. A line search would be misled by the noise of the batches."
-            )
-        batches = minibatches(problem, self.cost, self.batch_size)
-        return replace(batches, objective=accelerate(batches.objective, is_template=True))
+    def frozen(self, problem: Problem) -> "Request":
+        """As it is now, whatever the user later does to its globals, closures and arrays."""
+        if self.fingerprint is not None:
+            return self
+        args, method, bounds = snapshot((self.args, self.method, self.bounds))
+        cost, gradient = Frozen(self.cost), self.gradient and Frozen(self.gradient)
+        parts = {"args": args, "method": method, "bounds": bounds, "gradient": gradient}
+        return replace(self, cost=cost, fingerprint=Fingerprint(problem.trace), **parts)
 
-    def plan(self, problem: Problem, stepped: Any) -> list[plans.Stage]:
+    def reference(self, problem: Problem) -> Objective | Stochastic:
+        """What the steps are defined on: the cost, or a random draw of it for each."""
+        source: Any = problem.objective
         if self.batch_size is not None:
+            source = minibatches(problem, self.scalar, self.batch_size)
+        drawn = Stochastic(source, None)
+        if isinstance(self.function, Keyed):
+            drawn = Stochastic(source, self.function.position_in(drawn.objective))
+        if self.batch_size is None and drawn.key_position is None:
+            return problem.objective
+        if getattr(self.method, "adaptive", False) or self.gradient is not None:
+            raise InputError(
+                f"{'batch_size' if self.batch_size else 'key'} works with gradient_descent(rate) "
+                "and optax optimisers, on gradients from autodiff. A line search would be misled "
+                "by the noise."
+            )
+        return drawn
+
+    def plan(self, problem: Problem, reference: Objective | Stochastic) -> list[plans.Stage]:
+        if isinstance(reference, Stochastic):
             method = plans.stochastic_default() if self.method is None else self.method
-            rows = np.zeros(stepped.size, int)
-            return [
-                plans.Stage(plans.bind(method, stepped.on(rows), problem.start), STOCHASTIC_STEPS)
-            ]
+            draw = jax.tree.map(lambda a: a[0], Draws(reference, 0).for_steps(0, 0, 1))
+            like = jax.eval_shape(Stochastic.on, reference, draw)
+            return [plans.Stage(plans.bind(method, like, problem.start), STOCHASTIC_STEPS)]
         if self.method is None:
-            return plans.default_plan(problem.objective)
-        return plans.plan(plans.bind(self.method, stepped, problem.start))
+            return plans.default_plan(reference)
+        return plans.plan(plans.bind(self.method, reference, problem.start))
 
     def __getstate__(self) -> dict[str, Any]:
         # optax builds its optimisers from closures, and a device belongs to one process.
         method = self.method if self.method is None or isinstance(self.method, Method) else LOST
-        return vars(self) | {"method": method, "device": None}
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return own | {"method": method, "device": None}
 
 
-LOST = "an optax optimiser that was not pickled"
+def _part(function: Callable[..., Any], index: int) -> Callable[..., Any]:
+    def part(*arguments: Any) -> Any:
+        pair = function(*arguments)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise CostError("With has_aux=True, the cost must return a pair: (value, aux).")
+        return pair[index]
+
+    return functools.update_wrapper(part, function, (), ())
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    request: Request
-    run_state: RunState
-    was_reduced: bool
+def stepped(reference: Any, method: Method, x: np.ndarray, evaluations: float) -> Any:
+    """What the loop runs on, for about so many `evaluations` from `x`."""
+    if isinstance(method, OptaxMethod) and method.searches:  # it was traced on the reference
+        return reference
+    if isinstance(reference, Stochastic):
+        return reference.with_objective(accelerate(reference.objective))
+    return accelerate(reference, near=None if method.adaptive else x, evaluations=evaluations)
 
 
 def judged(problem: Problem) -> Objective:
@@ -95,32 +139,6 @@ def judged(problem: Problem) -> Objective:
     objective = problem.objective
     has_choice = objective.formula is not None and objective.traits.differentiable
     return replace(objective, formula=None) if has_choice else objective
-
-
-def run_all(
-    problem: Problem,
-    requests: Sequence[Request],
-    descents: Sequence[Descent],
-    progress: bool | None,
-    gather: Callable[[list[Run]], Any],
-) -> Any:
-    """Drive the descents, and `gather` their runs into the result. Ctrl-C raises it, so far."""
-
-    def runs(make: Callable[[Descent, Any], Run]) -> Any:
-        def one(request: Request, descent: Descent) -> Run:
-            was_reduced = descent.evaluated.path == "quadratic"
-            return make(descent, lambda c: Checkpoint(request, c.checkpoint(), was_reduced))
-
-        return gather(list(map(one, requests, descents)))
-
-    try:
-        for descent in descents:
-            if not descent.run_state.methods:
-                descent.begin(descent.run_state.start)
-        drive(descents, progress, requests[0].seed)
-        return runs(lambda descent, checkpoint: outcome.finished(problem, descent, checkpoint))
-    except KeyboardInterrupt:
-        interrupt(runs(outcome.interrupted))
 
 
 def interrupt(result: Any) -> NoReturn:

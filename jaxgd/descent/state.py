@@ -22,6 +22,11 @@ class Position(NamedTuple):
     steps: int
 
 
+def unbegun(x: np.ndarray, steps: int) -> Position:
+    """The position of a method that has yet to start."""
+    return Position(State(x, memory=None), steps)
+
+
 @dataclass
 class RunState:
     """All that a run must remember in order to go on as if it had never stopped."""
@@ -43,11 +48,15 @@ class RunState:
         parts = {name: copy.copy(getattr(self, name)) for name in ("costs", "xs", "methods")}
         return replace(self, **parts)
 
+    def restarted(self, x: np.ndarray) -> "RunState":
+        """With the present method to start afresh at `x`."""
+        return replace(self, position=unbegun(x, self.position.steps))
 
-def new_run_state(x: np.ndarray, share: int = 1) -> RunState:
-    """`share` runs divide the memory for history among them."""
+
+def new_run_state(x: np.ndarray, share: float = 1) -> RunState:
+    """`share` runs divide the memory for history among them. If it is infinite, none is kept."""
     records = Record((), np.dtype(float), share), Record(x.shape, x.dtype, share)
-    return RunState(x, Position(State(x), 0), *records)
+    return RunState(x, unbegun(x, 0), *records)
 
 
 def new_run_states(starts: Sequence[np.ndarray], steps: int | None) -> list[RunState]:

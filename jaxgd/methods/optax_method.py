@@ -1,5 +1,6 @@
 """Any optax optimiser or schedule as a method."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ class OptaxMethod(Method):
     traced_update: Traced
     rate: Array
     name: str = jax.tree.static()
+    searches: bool = jax.tree.static()  # it evaluates the cost itself, as in a line search
 
     adaptive = False
 
@@ -29,7 +31,8 @@ class OptaxMethod(Method):
 
     def step(self, objective: Any, state: State) -> tuple[State, Array]:
         cost, gradient = objective.value_and_grad(state.x)
-        inputs = jax.tree.leaves((self.rate, objective, state.x, cost, gradient, state.memory))
+        searched = objective if self.searches else None
+        inputs = jax.tree.leaves((self.rate, searched, state.x, cost, gradient, state.memory))
         change, *memory = self.traced_update(*inputs)
         return state._replace(x=objective.clip(state.x + change), memory=memory), cost
 
@@ -52,23 +55,55 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
         return make(rate).init(layout.tree(x))
 
     def update(
-        rate: Array, objective: Any, x: Array, cost: Array, slope: Array, memory: Any
+        rate: Array, searched: Any, x: Array, cost: Array, slope: Array, memory: Any
     ) -> tuple[Array, Any]:
         def value_fn(params: Any) -> Array:
-            return objective.plain_value(objective.clip(layout.vector(params, "params")))
+            if searched is None:
+                raise _Searches
+            return _differentiable(searched)(searched.clip(layout.vector(params, "params")))
+
+        def grad_fn(params: Any, _: Any = None) -> Any:
+            return jax.grad(value_fn)(params)
 
         params, gradient = layout.tree(x), layout.tree(slope)
         optimiser = make(rate)
         if isinstance(optimiser, optax.GradientTransformation):
             optimiser = optax.with_extra_args_support(optimiser)
-        updates, new = optimiser.update(
-            gradient, memory, params, value=cost, grad=gradient, value_fn=value_fn
-        )
-        new = jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), new, memory)
+        extras = {"value": cost, "grad": gradient, "value_fn": value_fn}
+        takes = inspect.signature(optimiser.update).parameters
+        extras = {"grad_fn": grad_fn} if "grad_fn" in takes else extras
+        updates, new = optimiser.update(gradient, memory, params, **extras)
+        new = jax.tree.map(_as_type_of, new, memory)
         return layout.vector(updates, "The optimiser's update"), new
 
     init_program, init_data, memory = trace(init, rate, x)
-    cost = jax.ShapeDtypeStruct((), objective.cost_dtype)
-    program, data, _ = trace(update, rate, objective, x, cost, x, memory)
+    given = x, jax.ShapeDtypeStruct((), objective.cost_dtype), x, memory
+    try:
+        (program, data, _), searches = trace(update, rate, None, *given), False
+    except _Searches:
+        (program, data, _), searches = trace(update, rate, objective, *given), True
     traced = Traced(tuple(init_data), init_program), Traced(tuple(data), program)
-    return OptaxMethod(*traced, rate, "optax")
+    return OptaxMethod(*traced, rate, "optax", searches)
+
+
+class _Searches(Exception):
+    """The optimiser asked for the cost at a point of its own."""
+
+
+def _differentiable(objective: Any) -> Callable[[Array], Array]:
+    """The cost, with the objective's own gradient for optax to find in any mode of autodiff."""
+
+    @jax.custom_jvp
+    def value(x: Array) -> Array:
+        return objective.value(x)
+
+    @value.defjvp
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        cost, gradient = objective.value_and_grad(*primals)
+        return cost, jnp.vdot(gradient, *tangents).astype(cost.dtype)
+
+    return value
+
+
+def _as_type_of(leaf: Array, old: Array) -> Array:
+    return leaf if getattr(leaf, "dtype", None) == old.dtype else jnp.asarray(leaf, old.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 
@@ -11,6 +11,8 @@ import jax
 @dataclass(frozen=True)
 class Evaluator:
     """The reference. `accelerate` supplies quicker ones, which cannot be differentiated."""
+
+    unrolls: ClassVar[bool] = False  # whether it prefers derivatives one direction at a time
 
     @property
     def path(self) -> str:
@@ -34,9 +36,9 @@ class Evaluator:
         """`function(*arguments)`, which is a loop of many evaluations."""
         return function(*arguments)
 
-    def prepared(self, objective: Any) -> Self:
-        """With what each evaluation would rearrange done once, ahead of a loop."""
-        return self
+    def prepared(self, objective: Any) -> Any:
+        """`objective` with what each evaluation would repeat done once, ahead of a loop."""
+        return objective
 
     def width(self, widest: int) -> int:
         """How many numbers it holds at once of a program's `widest` array."""

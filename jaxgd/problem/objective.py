@@ -1,7 +1,7 @@
 """The cost as a pure function of one vector, with its derivatives by autodiff."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,8 +21,10 @@ from jaxgd.runtime import budget
 from jaxgd.runtime.cache import run_compiled
 from jaxgd.runtime.control import is_tracing
 from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
+from jaxgd.runtime.run import Runner
 
 BATCH_NUMBERS = 2**23  # the most that vmapping over directions may make of one array: 64 MB
+EVALUATION_WEIGHT = 6  # an evaluation and a solver's work on it, beside a step of plain descent
 LIGHT_WORK = 50_000  # numbers computed in a call so brief that optimising its code cannot pay
 
 
@@ -60,8 +62,27 @@ class Objective:
 
     def fetch(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
         """The results of the JAX code `function(self, *arguments, **static)`, as NumPy arrays."""
+        key = function, *static.items(), *map(_form, arguments)
+        if key not in self._runners:
+            # On twins, so that no cycle of references keeps the data alive.
+            compiled = functools.partial(replace(self).compiled, function, **static)
+            given = function, self.reference, arguments, static
+            self._runners[key] = Runner(*given, compiled, self.sharding)
+        return self._runners[key](*arguments)
+
+    def compiled(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
+        """The same, always by a compile."""
         settings: dict[str, Any] = {"sharding": self.sharding, "options": self.evaluator.options}
         return to_host(run_compiled(function, self, *arguments, **settings, **static))
+
+    @property
+    def reference(self) -> Self:
+        """The cost as it was traced, with no rewrite."""
+        return replace(self, evaluator=Evaluator())
+
+    @functools.cached_property
+    def _runners(self) -> dict[Any, Runner]:
+        return {}
 
     def iterate(
         self, function: Callable[..., Any], *arguments: Any, evaluations: float, **static: Any
@@ -70,14 +91,23 @@ class Objective:
 
         It runs from Python on NumPy arrays, unless compiling it whole would pay.
         """
-        if not (is_one_cpu(self.sharding) and budget.is_short(evaluations * self.work)):
-            return self.fetch(function, *arguments, **static)
+        account = self.account(function, EVALUATION_WEIGHT)
+        if account is None or not account.affordable(evaluations):
+            return self.compiled(function, *arguments, **static)
+        account.charge(evaluations)
         with np.errstate(all="ignore"):
             return function(self, *arguments, **static)
 
+    def account(self, loop: Hashable, weight: float) -> budget.Account | None:
+        """What running `loop` on this cost from Python may still take. None if it must not."""
+        if not is_one_cpu(self.sharding):
+            return None
+        program = self.function.program
+        return budget.loop_account((program, loop), program.operations, self.work, weight)
+
     def for_loop(self) -> Self:
         """With what each evaluation would rearrange done once. For use under a trace."""
-        return replace(self, evaluator=self.evaluator.prepared(self))
+        return self.evaluator.prepared(self)
 
     def value(self, x: Array) -> Array:
         return self.evaluate(type(self).plain_value, x)
@@ -174,6 +204,13 @@ class Objective:
     def with_data(self, changes: dict[int, Array]) -> Self:
         """The same cost on other arrays, given by their positions in the data."""
         return replace(self, function=self.function.with_data(changes))
+
+
+def _form(argument: Any) -> Any:
+    if isinstance(argument, np.ndarray):  # the usual case, and ten times quicker
+        return argument.shape, argument.dtype
+    leaves, treedef = jax.tree.flatten(argument)
+    return treedef, *map(jax.typeof, leaves)
 
 
 def _evaluated(objective: Objective, *arguments: Any, of: Callable[..., Any]) -> Any:

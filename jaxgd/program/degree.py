@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 
-from jaxgd.program.program import Op, Program, nested
+from jaxgd.program.program import Op, Program, nested, scan_parts
 
 LINEAR = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "copy_p"),
@@ -67,13 +67,7 @@ def _of_op(op: Op, inputs: Sequence[float], program: Program) -> float:
 def _of_scan(op: Op, inputs: Sequence[float], program: Program) -> list[float] | None:
     """A loop, such as Horner's rule, is proved if the degrees that it carries stop growing."""
     (body,) = nested(op)
-
-    def unsliced(outer: Sequence[int], inner: Sequence[int]) -> int:
-        return sum(program.avals[o].ndim == body.avals[i].ndim for o, i in zip(outer, inner))
-
-    # Its inputs are constants, the carry, and then arrays of which each turn takes a slice.
-    count = unsliced(op.outputs, body.outputs)
-    first = unsliced(op.inputs, body.inputs) - count
+    first, count = scan_parts(op, program)
     inputs = list(inputs)
     for _ in range(2 * count + 2):
         outputs = _degrees(body, dict(zip(body.inputs, inputs)))

@@ -4,11 +4,13 @@ Two traces of the same form give equal programs, whatever their data. So the cos
 afresh on every call, which is never stale, and still be compiled only once.
 """
 
+import enum
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +22,16 @@ JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 PRODUCTS = ("dot_general", "conv_general_dilated")
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 CUSTOM_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+OPAQUE = "call_hi_primitive"  # a function of JAX's that shows no jaxpr until it is lowered
+ORDERS = 2  # of derivatives that methods and the verdict take
+# The rules written here call no code of the user's but what their function's own jaxpr shows.
+FIXED_RULES = tuple(
+    os.path.join(JAX_FOLDER, *path.split("/"))
+    for path in (
+        *("_src/numpy/", "_src/nn/", "_src/ops/", "_src/lax/other.py", "_src/scipy/special.py"),
+        "experimental/ode.py",
+    )
+)
 
 
 class Op(NamedTuple):
@@ -31,6 +43,7 @@ class Op(NamedTuple):
     outputs: tuple[int, ...]
     source: Any
     within: str = ""  # the JAX function that it is part of, such as "norm"
+    has_effects: bool = False
 
     @property
     def name(self) -> str:
@@ -60,6 +73,7 @@ class Program:
     literals: dict[int, np.ndarray]
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
+    constants: tuple[Any, ...] = ()  # only of a `nested` program: the values of its last inputs
 
     def __call__(self, *arguments: Any) -> list[Any]:
         return self.run(arguments)
@@ -102,22 +116,42 @@ class Program:
     @functools.cached_property
     def work(self) -> int:
         """Roughly how many numbers one evaluation computes."""
-        return 1 + sum(_work(op, self.avals) for op in self.ops)
+        return 1 + sum(map(self.work_of, self.ops))
+
+    def work_of(self, op: Op) -> int:
+        sizes = [self.avals[slot].size for slot in (*op.inputs, *op.outputs)]
+        if op.name == "dot_general":
+            # Its arrays hold ij, jk and ik numbers. Products run some 8 times faster per number.
+            return max(*sizes, math.isqrt(math.prod(sizes)) // 8)
+        inside = sum(program.work for program in nested(op))
+        return max(sizes, default=1) + inside * op.params.get("length", 1)
+
+    def with_last_inputs_first(self, count: int) -> "Program":
+        split = len(self.inputs) - count
+        return replace(self, inputs=self.inputs[split:] + self.inputs[:split])
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Of all its primitives, those in loops and branches included."""
+        inside = (program.names for op in self.ops for program in nested(op))
+        return frozenset(op.name for op in self.ops).union(*inside)
+
+    @functools.cached_property
+    def operations(self) -> int:
+        return sum(1 + sum(program.operations for program in nested(op)) for op in self.ops)
+
+    @property
+    def has_effects(self) -> bool:
+        return any(op.has_effects for op in self.ops)
 
     @property
     def product_work(self) -> int:
-        return sum(_work(op, self.avals) for op in self.ops if op.name in PRODUCTS)
+        return sum(self.work_of(op) for op in self.ops if op.name in PRODUCTS)
 
     @functools.cached_property
     def key(self) -> tuple[Any, ...]:
-        """All that decides what the program and its derivatives compute."""
-        return (
-            tuple((aval.shape, aval.dtype) for aval in self.avals),
-            tuple((slot, value.tobytes()) for slot, value in self.literals.items()),
-            tuple((op.name, _params_key(op, self.avals), op.inputs) for op in self.ops),
-            self.inputs,
-            self.outputs,
-        )
+        """All that decides what the program and its first two derivatives compute."""
+        return _key(self, ORDERS)
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -145,8 +179,14 @@ def trace(
 
 
 def flattened(jaxpr: Any) -> Program:
-    """The operations of a jaxpr, to be looked at but not run."""
-    return _flatten(jaxpr, CALLS)[0]
+    """A jaxpr as a program, which takes its arguments and then its own `constants`."""
+    if jaxpr not in _FLATTENED:
+        program, constants = _flatten(jaxpr, CALLS)
+        _FLATTENED[jaxpr] = replace(program, constants=tuple(constants))
+    return _FLATTENED[jaxpr]
+
+
+_FLATTENED: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 
 
 def _flatten(jaxpr: Any, calls: dict[str, str]) -> tuple[Program, list[Any]]:
@@ -181,8 +221,9 @@ def _flatten(jaxpr: Any, calls: dict[str, str]) -> tuple[Program, list[Any]]:
                 outputs = inline(callee, inputs, caller or _library_call(eqn, callee))
             else:
                 outputs = [new_slot(var.aval) for var in eqn.outvars]
-                origin = caller or (eqn.source_info,)
-                ops.append(Op(eqn.primitive, eqn.params, inputs, tuple(outputs), *origin))
+                source, within = caller or (eqn.source_info, "")
+                parts = inputs, tuple(outputs), source, within, bool(eqn.effects)
+                ops.append(Op(eqn.primitive, eqn.params, *parts))
             slot_of.update(zip(eqn.outvars, outputs))
         return [read(atom) for atom in body.outvars]
 
@@ -213,7 +254,7 @@ def upstream(ops: Sequence[Op], slots: Iterable[int]) -> list[Op]:
     """Those of `ops` that `slots` are computed from, and any that are run for their effects."""
     wanted, kept = set(slots), []
     for op in reversed(ops):
-        if not op.outputs or not wanted.isdisjoint(op.outputs):
+        if op.has_effects or not wanted.isdisjoint(op.outputs):
             wanted.update(op.inputs)
             kept.append(op)
     return kept[::-1]
@@ -227,44 +268,104 @@ def nested(op: Op) -> Iterator[Program]:
                 yield flattened(item)
 
 
-def _work(op: Op, avals: Sequence[Any]) -> int:
-    sizes = [math.prod(avals[slot].shape) for slot in (*op.inputs, *op.outputs)]
-    if op.name == "dot_general":
-        # Its three arrays hold ij, jk and ik numbers. Products run some 8 times faster per number.
-        return max(*sizes, math.isqrt(math.prod(sizes)) // 8)
-    inside = sum(program.work for program in nested(op))
-    return max(sizes, default=1) + inside * op.params.get("length", 1)
+def scan_parts(op: Op, program: Program) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many more are carried."""
+    (body,) = nested(op)
+
+    def unsliced(outer: Sequence[int], inner: Sequence[int]) -> int:
+        return sum(program.avals[o].ndim == body.avals[i].ndim for o, i in zip(outer, inner))
+
+    carried = unsliced(op.outputs, body.outputs)
+    return unsliced(op.inputs, body.inputs) - carried, carried
 
 
-def _params_key(op: Op, avals: Sequence[Any]) -> Any:
-    if op.name in CUSTOM_RULES:
-        return _frozen(op.params["call_jaxpr"]), _rule_key(op, avals)
-    return _frozen(tuple(op.params.items()))
+def without_repeats(program: Program) -> Program:
+    """An equal program, bit for bit, in which what was computed twice is computed once."""
+    first: dict[Any, Any] = {}
+    same = {
+        slot: first.setdefault((value.dtype, value.tobytes()), slot)
+        for slot, value in program.literals.items()
+    }
+    ops = []
+    for op in program.ops:
+        op = op._replace(inputs=tuple(same.get(slot, slot) for slot in op.inputs))
+        key: Any = object()
+        if not op.has_effects and all(map(_is_plain, op.params.values())):
+            key = op.primitive, op.inputs, _frozen(tuple(op.params.items()), 0)
+        if (earlier := first.setdefault(key, op)) is op:
+            ops.append(op)
+        same.update(zip(op.outputs, earlier.outputs))
+    return replace(program, ops=tuple(ops), outputs=tuple(same.get(s, s) for s in program.outputs))
 
 
-def _frozen(value: Any) -> Any:
+def rule_source(op: Op) -> str:
+    """Where a custom derivative rule was written, as "name at file:line"."""
+    rule = op.params.get("jvp_jaxpr_fun") or op.params.get("fwd_jaxpr_thunk")
+    return (rule and rule.debug_info.func_src_info) or ""
+
+
+def _key(program: Program, orders: int) -> tuple[Any, ...]:
+    """Custom rules are followed for so many `orders`, since a rule may call itself for ever."""
+    return (
+        tuple((aval.shape, aval.dtype) for aval in program.avals),
+        tuple((slot, value.tobytes()) for slot, value in program.literals.items()),
+        tuple(
+            (op.name, _params_key(op, program, orders), op.inputs, op.outputs)
+            for op in program.ops
+        ),
+        program.inputs,
+        program.outputs,
+        _frozen(program.constants, orders),
+    )
+
+
+def _params_key(op: Op, program: Program, orders: int) -> Any:
+    if op.name == OPAQUE:
+        lowered = (
+            jax.jit(lambda *a: op(*a)).trace(*(program.avals[s] for s in op.inputs)).lojax.jaxpr
+        )
+        return _frozen(lowered, orders), _rule_key(op, program, orders)
+    if op.name not in CUSTOM_RULES:
+        return _frozen(tuple(op.params.values()), orders)
+    source = rule_source(op)
+    is_fixed = source.partition(" at ")[2].startswith(FIXED_RULES)
+    rule = None if is_fixed else _rule_key(op, program, orders)
+    return _frozen(op.params["call_jaxpr"], orders), source if is_fixed else "", rule
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str | np.generic | np.dtype | enum.Enum)
+
+
+def _frozen(value: Any, orders: int) -> Any:
     """A hashable stand-in for a primitive's parameter."""
+    if value is None or type(value) in (int, str, bool):
+        return value
     if isinstance(value, tuple | list):
-        return tuple(map(_frozen, value))
+        return tuple(_frozen(item, orders) for item in value)
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        program, closed_over = _flatten(value, CALLS)
-        return program.key, _frozen(closed_over)
+        return _key(flattened(value), orders)
     if isinstance(value, jax.core.Tracer):
         return object()
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
-    if hasattr(value, "__array__"):
-        return np.asarray(value).tobytes()
-    return value
+    if isinstance(value, float) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return array.shape, array.dtype, array.tobytes()
+    return value if isinstance(value, Hashable) else object()
 
 
-def _rule_key(op: Op, avals: Sequence[Any]) -> Any:
+def _rule_key(op: Op, program: Program, orders: int) -> Any:
     """What a custom derivative rule computes now. A jaxpr holds only the Python function."""
-    operands = [avals[slot] for slot in op.inputs]
+    if not orders:
+        return None
+    operands = [program.avals[slot] for slot in op.inputs]
     varied = [
         i
         for i, aval in enumerate(operands)
-        if i >= op.params["num_consts"] and jnp.issubdtype(aval.dtype, jnp.inexact)
+        if i >= op.params.get("num_consts", 0) and jnp.issubdtype(aval.dtype, jnp.inexact)
     ]
 
     def derivative(*values: Any) -> Any:
@@ -280,10 +381,10 @@ def _rule_key(op: Op, avals: Sequence[Any]) -> Any:
 
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in operands]
     try:
-        program, closed_over, _ = trace(derivative, *shapes, keep_rules=False)
+        rule, closed_over, _ = trace(derivative, *shapes)
     except Exception:  # A rule may refuse some of its operands. Then it equals no other.
         return object()
-    return program.key, _frozen(closed_over)
+    return _key(rule, orders - 1), _frozen(closed_over, orders - 1)
 
 
 @jax.tree_util.register_dataclass

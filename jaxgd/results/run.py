@@ -43,13 +43,14 @@ class History(Result):
 
     `cost[i]` belongs to step `steps[i]`. `params` has the structure of the start with a leading
     axis, whose entry i belongs to step `param_steps[i]`. A huge run keeps every second, fourth,
-    eighth... step, so that each of the two stays within 128 MiB.
+    eighth... step, so that each of the two stays within 128 MiB. With `history=False` it is empty.
     """
 
     cost: np.ndarray
     params: PyTree
     cost_stride: int = 1
     param_stride: int = 1
+    aux: Any = None
 
     @property
     def steps(self) -> np.ndarray:
@@ -80,7 +81,9 @@ class Run(Result):
 
     `path` says how the cost was evaluated: "plain", "quadratic" (reduced to its Hessian) or
     "blocks" (rows in cache-sized blocks). `at_bounds` maps the name of each parameter that is
-    held to "lower", "upper" or "fixed".
+    held to "lower", "upper" or "fixed". `converged_at` is the first step from which the run stayed
+    within the tolerance, or None if it did not converge. `aux` is what else the cost returns at
+    `params`, with `has_aux=True`.
     """
 
     params: PyTree
@@ -95,6 +98,8 @@ class Run(Result):
     path: str
     device: str
     at_bounds: dict[str, str]
+    converged_at: int | None = field(default=None, kw_only=True)
+    aux: Any = field(default=None, kw_only=True)
     checkpoint: Any = field(kw_only=True, metadata=INTERNAL)
 
     def table(self) -> Table:

@@ -1,9 +1,55 @@
-"""Decides when a compile repays its wait: by counted work, never by the clock."""
+"""Decides when a compile repays its wait: by counted work, never by the clock.
 
-SHORT_WORK = 10**7  # numbers computed
+Work runs from Python until the time that this is reckoned to have lost, over all calls on the same
+program, would have paid for a compile. So no job takes over twice as long as it had to.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from jaxgd.runtime.cache import MAX_COMPILED
+
+# Microseconds, as measured on one CPU core. Only their ratios matter.
+FUNCTION_COMPILE, FUNCTION_COMPILE_PER_OP = 40_000, 500
+LOOP_COMPILE, LOOP_COMPILE_PER_OP = 100_000, 3000  # for each operation of the cost, before autodiff
+TURN, TURN_PER_NUMBER = 30, 2e-3  # what a turn of a loop loses by running from Python
+MOST_OPS = 50  # a longer cost is compiled by itself, so that its length no longer slows the loop
 
 forced: bool | None = None  # for tests: True runs all that it can from Python, and False nothing
 
 
-def is_short(work: float) -> bool:
-    return work <= SHORT_WORK if forced is None else forced
+@dataclass
+class Account:
+    """`balance` is what a compile would take, less what doing without has lost, at `price` a go."""
+
+    balance: float
+    price: float
+
+    def affordable(self, ahead: float) -> int:
+        """How many more goes to take from Python, with about so many `ahead`. Once 0, always 0."""
+        if forced is not None:
+            return sys.maxsize * forced
+        if self.price * ahead >= self.balance:
+            self.balance = 0
+            return 0
+        return math.ceil(min(self.balance / self.price, sys.maxsize) if self.price else sys.maxsize)
+
+    def charge(self, goes: float) -> None:
+        self.balance -= self.price * goes
+
+
+def function_account(operations: int, price: float) -> Account:
+    return Account(FUNCTION_COMPILE + FUNCTION_COMPILE_PER_OP * operations, price)
+
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def loop_account(key: Hashable, operations: int, work: int, weight: float) -> Account:
+    """For a loop on a cost of so many `operations`, and so much `work`.
+
+    A turn is `weight` times one of plain descent. Its code grows more slowly than that.
+    """
+    price = weight * (TURN + min(operations, MOST_OPS) + TURN_PER_NUMBER * work)
+    return Account(weight**0.5 * (LOOP_COMPILE + LOOP_COMPILE_PER_OP * operations), price)

@@ -1,5 +1,6 @@
 """`grid_search`: the cost at every point of a grid, vmapped a block of cells at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +14,17 @@ from jaxgd.descent.progress import Progress
 from jaxgd.errors import InputError, NotFiniteError
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.inputs.arrays import Array, first_not_finite, is_number_list, to_floats
+from jaxgd.problem.agreement import same_cost
 from jaxgd.problem.problem import build_problem
 from jaxgd.results import Surface, trees
 from jaxgd.runtime import devices
 from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.run import Runner
 
 MAX_CELLS = 500_000_000  # 4 GB of costs
 CALL_CELLS = 2**18  # to one compiled call, whose output then stays in the cache
 CALL_WORK = 2**28  # numbers computed in one call: about a tenth of a second, for Ctrl-C
+DIRECT_WORK = 2**25  # numbers; a larger grid repays a compile, even if it is run only once
 IN_BLOCKS = 8  # times as much gets done in that time, where many cells share each block of rows
 CPU_BATCH, GPU_BATCH = 2**16, 2**24  # numbers in the largest array of one vmapped batch
 
@@ -53,12 +57,11 @@ def grid_search(
 
     fast = accelerate(objective, near=problem.start, evaluations=math.prod(shape), is_grid=True)
     flat_axes = [axis.ravel().astype(layout.dtype) for axis in axes]
-    costs = _evaluate(fast, flat_axes, progress)
-    best = int(costs.argmin())
-    if np.isnan(costs[best]):
-        best = int(np.argmax(costs == np.fmin.reduce(costs)))
-    position = np.unravel_index(best, [len(axis) for axis in flat_axes])
-    x = np.array([axis[i] for axis, i in zip(flat_axes, position)])
+    costs, best, position, x = _search(fast, flat_axes, progress)
+    if fast is not objective and not same_cost(objective, x, costs[best]):
+        fast = objective
+        costs, best, position, x = _search(objective, flat_axes, progress)
+    costs[best] = objective.value(x)
     if not costs[best] < np.inf:
         account = locate_not_finite(problem, problem.start)
         raise NotFiniteError(f"No cell of the grid has a finite cost. In the middle, {account}")
@@ -81,6 +84,18 @@ def grid_search(
         path=fast.path,
         device=devices.describe(devices.batch_sharding(objective.sharding)),
     )
+
+
+def _search(
+    objective: Any, axes: list[np.ndarray], progress: bool | None
+) -> tuple[np.ndarray, int, Any, np.ndarray]:
+    """All costs, and the lowest's flat index, position and point."""
+    costs = _evaluate(objective, axes, progress)
+    best = int(costs.argmin())
+    if np.isnan(costs[best]):
+        best = int(np.argmax(costs == np.fmin.reduce(costs)))
+    position = np.unravel_index(best, [len(axis) for axis in axes])
+    return costs, best, position, np.array([axis[i] for axis, i in zip(axes, position)])
 
 
 def _read_axis(values: Any, name: str) -> np.ndarray:
@@ -114,18 +129,18 @@ def _evaluate(objective: Any, axes: list[np.ndarray], progress: bool | None) -> 
     shape = len(axes), parts * -(-most // batch), batch
     costs, points = np.empty(total), np.empty((len(axes), math.prod(shape[1:])), axes[0].dtype)
     strides = [math.prod(map(len, axes[i + 1 :])) for i in range(len(axes))]
+    settings = {"sharding": sharding, "over": sharding, "options": objective.evaluator.options}
+    costs_of: Any = functools.partial(run_compiled, _costs, objective, **settings)
+    if total * objective.work <= DIRECT_WORK and parts == 1:
+        first_batch = (points.reshape(shape),)
+        costs_of = Runner(
+            _costs, objective.reference, first_batch, {"over": None}, costs_of, sharding
+        )
     with Progress(total, "cell", progress) as bar:
         for first in range(0, total, points.shape[1]):
             for row, axis, stride in zip(points, axes, strides):
                 row[:] = _coordinates(axis, stride, first, len(row))
-            block = run_compiled(
-                _costs,
-                objective,
-                points.reshape(shape),
-                sharding=sharding,
-                over=sharding,
-                options=objective.evaluator.options,
-            )
+            block = costs_of(points.reshape(shape))
             costs[first : first + points.shape[1]] = np.asarray(block).ravel()[: total - first]
             bar.update(min(first + points.shape[1], total))
     return costs
@@ -146,6 +161,7 @@ def _costs(objective: Any, points: Array, over: devices.OptionalSharding) -> Arr
     """The costs of `points`, whose axes are parameter, batch and cell."""
 
     def of_batches(objective: Any, batches: Array) -> Array:
+        objective = objective.for_loop()
         return lax.map(jax.vmap(objective.value, in_axes=1), batches)
 
     return devices.split_batch(of_batches, over)(objective, points.swapaxes(0, 1))

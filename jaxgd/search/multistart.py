@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxgd.descent.descent import Descent
-from jaxgd.descent.minimize import checked, read_steps
-from jaxgd.descent.request import Request, judged, run_all
+from jaxgd.descent.minimize import read_steps
+from jaxgd.descent.request import Request, judged, stepped
+from jaxgd.descent.runs import checked, run_all
 from jaxgd.descent.state import new_run_states
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import first_not_finite, is_table, whole_number
@@ -56,11 +57,9 @@ def multistart(
             _sample(problem, whole_number(samples, "samples"), whole_number(seed, "seed", 0))
         )
 
-    stepped = request.stepped(problem, problem.start, (steps or math.inf) * len(xs))
-    plan, run_states = request.plan(problem, stepped), new_run_states(list(xs), steps)
-    descents = [
-        Descent(judged(problem), stepped, plan, run_state, steps) for run_state in run_states
-    ]
+    plan, run_states = request.plan(problem, problem.objective), new_run_states(list(xs), steps)
+    fast = stepped(problem.objective, plan[0].method, problem.start, (steps or math.inf) * len(xs))
+    descents = [Descent(judged(problem), fast, plan, run_state, steps) for run_state in run_states]
     result = run_all(
         problem, [request] * len(xs), descents, progress, lambda runs: _best(problem, runs)
     )

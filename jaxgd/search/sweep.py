@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jaxgd.descent.descent import Descent
-from jaxgd.descent.minimize import checked, read_steps
-from jaxgd.descent.request import Request, judged, run_all, warn
+from jaxgd.descent.minimize import read_steps
+from jaxgd.descent.request import Request, judged, stepped, warn
+from jaxgd.descent.runs import checked, run_all
 from jaxgd.descent.state import new_run_states
 from jaxgd.descent.stopping import Rule, read_rules
 from jaxgd.errors import InputError, InputTypeError
@@ -56,16 +57,18 @@ def sweep(
     requests = [Request(cost, args, one, bounds, device=device) for one in methods]
     steps, rules = read_steps(steps), read_rules(stop)
     problem = requests[0].problem(start)
-    stepped = requests[0].stepped(problem, problem.start, (steps or math.inf) * len(rates))
     if is_optimiser(methods[0]):
         try:
-            traced = from_optax(method, problem.layout.dtype.type(1), stepped, problem.start)
+            traced = from_optax(
+                method, problem.layout.dtype.type(1), problem.objective, problem.start
+            )
         except jax.errors.ConcretizationTypeError as error:
             raise InputTypeError("method must not branch on the rate, which is traced.") from error
         methods = [replace(traced, rate=problem.layout.dtype.type(rate)) for rate in rates]
+    fast = stepped(problem.objective, methods[0], problem.start, (steps or math.inf) * len(rates))
     run_states = new_run_states([problem.start] * len(rates), steps)
     descents = [
-        Descent(judged(problem), stepped, plans.plan(method), run_state, steps, rules)
+        Descent(judged(problem), fast, plans.plan(method), run_state, steps, rules)
         for method, run_state in zip(methods, run_states)
     ]
     result = run_all(

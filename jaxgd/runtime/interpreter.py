@@ -1,0 +1,156 @@
+"""Runs a program with NumPy, one primitive at a time, so that nothing waits for a compile."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.program.program import Op, Program, nested, scan_parts, without_repeats
+from jaxgd.runtime.primitives import PLAIN_TYPES, in_numpy
+
+# Microseconds for a NumPy call, and for each number in it.
+PER_CALL, PER_NUMBER = 0.8, 1.2e-3
+FREED_FROM = 2**12  # numbers; a smaller array is not worth the time that freeing it takes
+
+
+class Unsupported(Exception):
+    """NumPy has no rule for some primitive of the program."""
+
+
+class Step(NamedTuple):
+    function: Callable[..., Any]
+    inputs: tuple[int, ...]
+    output: int | tuple[int, ...]
+    freed: tuple[int, ...] = ()
+
+
+class Interpreter:
+    """The first `fixed` inputs are given once, to `bind`, which does all that reads only them."""
+
+    def __init__(self, program: Program, fixed: int = 0) -> None:
+        self.program = program = without_repeats(program)
+        if any(program.avals[slot].dtype not in PLAIN_TYPES for slot in program.outputs):
+            raise Unsupported
+        self._known: list[Any] = [None] * len(program.avals)
+        for slot, value in program.literals.items():
+            self._known[slot] = value[()]
+        self._fixed, self._moving = program.inputs[:fixed], program.inputs[fixed:]
+        moving = program.downstream(self._moving)
+        self.microseconds = 0.0
+        self._once: list[Step] = []
+        self._each: list[Step] = []
+        for op in program.ops:
+            function, microseconds = _in_numpy(op, program)
+            output = op.outputs if op.primitive.multiple_results else op.outputs[0]
+            is_moving = not moving.isdisjoint(op.inputs) or not fixed
+            (self._each if is_moving else self._once).append(Step(function, op.inputs, output))
+            self.microseconds += microseconds * is_moving
+        self._each = _with_frees(self._each, program)
+
+    def bind(self, arguments: Sequence[Any] = ()) -> Callable[..., list[Any]]:
+        """The program as a function of its other inputs."""
+        known, outputs = self._known.copy(), self.program.outputs
+        self._run(self._once, known, self._fixed, arguments)
+
+        def call(*arguments: Any) -> list[Any]:
+            values = known.copy()
+            self._run(self._each, values, self._moving, arguments)
+            return [values[slot] for slot in outputs]
+
+        return call
+
+    def _run(
+        self, steps: list[Step], values: list[Any], slots: Sequence[int], arguments: Sequence[Any]
+    ) -> None:
+        avals = self.program.avals
+        for slot, argument in zip(slots, arguments, strict=True):
+            values[slot] = np.asarray(argument, avals[slot].dtype)[()]
+        with np.errstate(all="ignore"):
+            for function, inputs, output, freed in steps:
+                if len(inputs) == 2:  # unpacking would double the time of a small step
+                    result = function(values[inputs[0]], values[inputs[1]])
+                elif len(inputs) == 1:
+                    result = function(values[inputs[0]])
+                else:
+                    result = function(*[values[slot] for slot in inputs])
+                if type(output) is int:
+                    values[output] = result
+                else:
+                    for slot, part in zip(output, result):  # type: ignore[arg-type]
+                        values[slot] = part
+                for slot in freed:
+                    values[slot] = None
+
+
+def _with_frees(steps: list[Step], program: Program) -> list[Step]:
+    """Each large array is let go after its last reader."""
+    kept, result = set(program.outputs), []
+    for step in reversed(steps):
+        last = {s for s in step.inputs if s not in kept and program.avals[s].size >= FREED_FROM}
+        kept |= last
+        result.append(step._replace(freed=tuple(last)) if last else step)
+    return result[::-1]
+
+
+def _in_numpy(op: Op, program: Program) -> tuple[Callable[..., Any], float]:
+    """The operation, and about how many microseconds it takes."""
+    if op.has_effects or not op.outputs:
+        raise Unsupported
+    if op.name in CONTROL:
+        return CONTROL[op.name](op, program, [_inner(body) for body in nested(op)])
+    inputs = [program.avals[slot] for slot in op.inputs]
+    if (function := in_numpy(op.name, op.params, inputs, program.avals[op.outputs[0]])) is None:
+        raise Unsupported
+    return function, PER_CALL + PER_NUMBER * program.work_of(op)
+
+
+class _Inner(NamedTuple):
+    call: Callable[..., list[Any]]
+    microseconds: float
+
+
+def _inner(body: Program) -> _Inner:
+    interpreter = Interpreter(body)
+    call, constants = interpreter.bind(), body.constants
+    return _Inner(lambda *a: call(*a, *constants), interpreter.microseconds + 5 * PER_CALL)
+
+
+def _call(op: Op, program: Program, inner: list[_Inner]) -> _Inner:
+    return inner[0]
+
+
+def _cond(op: Op, program: Program, branches: list[_Inner]) -> _Inner:
+    def chosen(index: Any, *operands: Any) -> list[Any]:
+        return branches[index if 0 <= index < len(branches) else -1].call(*operands)
+
+    if op.params.get("branches_platforms") is not None:
+        raise Unsupported
+    return _Inner(chosen, max(branch.microseconds for branch in branches))
+
+
+def _scan(op: Op, program: Program, inner: list[_Inner]) -> _Inner:
+    (body,), (first, count), length = inner, scan_parts(op, program), op.params["length"]
+    stacked = [program.avals[slot] for slot in op.outputs[count:]]
+
+    def scan(*inputs: Any) -> list[Any]:
+        constants, carry, xs = (
+            inputs[:first],
+            inputs[first : first + count],
+            inputs[first + count :],
+        )
+        ys = [np.empty(aval.shape, aval.dtype) for aval in stacked]
+        for i in range(length)[:: -1 if op.params["reverse"] else 1]:
+            results = body.call(*constants, *carry, *[x[i] for x in xs])
+            carry = tuple(results[:count])
+            for y, result in zip(ys, results[count:]):
+                y[i] = result
+        return [*carry, *ys]
+
+    return _Inner(scan, length * body.microseconds)
+
+
+CONTROL = {
+    "scan": _scan,
+    "cond": _cond,
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "remat2", "eval_jaxpr"), _call),
+}
