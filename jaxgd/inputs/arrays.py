@@ -1,8 +1,8 @@
 """Numbers as users hold them (lists, pandas, polars, masked arrays), as plain arrays."""
 
-import itertools
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,11 +12,13 @@ import numpy as np
 from jaxgd.errors import InputError, InputTypeError
 
 Array = Any  # a NumPy array, a JAX array or a tracer
+KEPT_DIGITS = 1e-4  # of a column's range: the accuracy to which a float32 answer is certified
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def default_float() -> np.dtype:
     """float64, unless the user has turned JAX's 64-bit mode off."""
-    return jax.dtypes.canonicalize_dtype(float)
+    return _FLOAT64 if jax.config.jax_enable_x64 else _FLOAT32
 
 
 def namespace(*arrays: Array) -> Any:
@@ -26,7 +28,7 @@ def namespace(*arrays: Array) -> Any:
 
 def is_table(value: Any) -> bool:
     """Whether `value` is a pandas or polars data frame."""
-    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+    return hasattr(type(value), "columns") and hasattr(value, "to_numpy")
 
 
 def is_number_list(value: Any) -> bool:
@@ -41,6 +43,8 @@ def to_array(value: Any, name: str, masked_as_nan: bool = False) -> Array:
     """`value` as an array of real numbers or booleans. JAX arrays stay on their devices."""
     if isinstance(value, np.ma.MaskedArray):
         value = _unmasked(value, name, masked_as_nan)
+    if type(value) is np.ndarray and value.dtype == default_float():
+        return value
     if not isinstance(value, jax.Array):
         try:
             value = np.asarray(value)
@@ -61,8 +65,36 @@ def to_array(value: Any, name: str, masked_as_nan: bool = False) -> Array:
             "such as (t - t[0]) / np.timedelta64(1, 's')."
         )
     if kind == "f" and (value.dtype.itemsize > 8 or not value.dtype.isnative):
-        return value.astype(f"f{min(value.dtype.itemsize, 8)}")
-    return value
+        value = value.astype(f"f{min(value.dtype.itemsize, 8)}")
+    if kind == "f" and value.dtype.itemsize > default_float().itemsize:
+        refuse_lost_digits(value, name)
+    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+
+
+def in_jax_dtype(array: Array, name: str) -> Array:
+    """The array as JAX will hold it, which differs only if 64-bit mode is off."""
+    if not isinstance(array, np.ndarray) or array.dtype.itemsize <= default_float().itemsize:
+        return array
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    return narrow if array.dtype.kind == "f" or (narrow == array).all() else to_floats(array, name)
+
+
+def refuse_lost_digits(array: Array, name: str) -> None:
+    """With 64-bit mode off, refuses numbers whose differences float32 would round away."""
+    if not isinstance(array, np.ndarray) or not array.size:
+        return
+    with np.errstate(all="ignore"):
+        exact = np.where(np.isfinite(array), array, np.nan).reshape(*array.shape[:1] or (1,), -1)
+        error = np.fmax.reduce(abs(exact - exact.astype(np.float32)))
+        spread = np.fmax.reduce(exact) - np.fmin.reduce(exact)
+        is_lost = error > KEPT_DIGITS * np.where(spread > 0, spread, np.fmax.reduce(abs(exact)))
+    if is_lost.any():
+        column = int(is_lost.argmax())
+        raise InputError(
+            f"{name} would lose its digits in float32, since JAX's 64-bit mode is off: values near "
+            f"{np.nanmax(exact[:, column]):.9g} that span {spread[column]:.3g} would move by up to "
+            f"{error[column]:.3g}. Subtract an offset or rescale first, or unset JAX_ENABLE_X64."
+        )
 
 
 def to_floats(value: Any, name: str, masked_as_nan: bool = False) -> Array:
@@ -71,6 +103,8 @@ def to_floats(value: Any, name: str, masked_as_nan: bool = False) -> Array:
     if array.dtype == default_float():
         return array
     if not jnp.issubdtype(array.dtype, jnp.floating):
+        if default_float() == np.float32:
+            refuse_lost_digits(array, name)
         return array.astype(default_float())
     dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(array.dtype, jnp.float32))
     return array if array.dtype == dtype else array.astype(dtype)
@@ -106,14 +140,31 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def refuse_misaligned(named: dict[str, Any]) -> None:
-    """pandas pairs rows by label and JAX by position, so the two must agree."""
-    indexes = [(n, v.index) for n, v in named.items() if hasattr(getattr(v, "index", 0), "equals")]
-    for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
-        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
-            raise InputError(
-                f"{name} and {other_name} have the same row labels in different orders. Align "
-                "them with .reindex, or pass .to_numpy() to pair the rows by position."
-            )
+    """For values whose rows are paired. pandas pairs them by label and JAX by position."""
+    first: dict[int, tuple[str, Any]] = {}
+    for name, index in _indexes(named):
+        other_name, other = first.setdefault(len(index), (name, index))
+        if not index.equals(other):
+            raise misaligned(other_name, other, name, index)
+
+
+def misaligned(name: str, index: Any, other_name: str, other: Any, where: str = "") -> InputError:
+    is_shuffled = index.isin(other).all()
+    how = "the same row labels in different orders" if is_shuffled else "different row labels"
+    return InputError(
+        f"{name} and {other_name} have {how}{where}. Align them with .reindex or .align, or pass "
+        ".to_numpy() to pair the rows by position."
+    )
+
+
+def _indexes(named: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in named.items():
+        if hasattr(getattr(value, "index", None), "equals"):
+            yield name, value.index
+        elif isinstance(value, dict):
+            yield from _indexes({f"{name}[{key!r}]": part for key, part in value.items()})
+        elif isinstance(value, list | tuple) and not is_number_list(value):
+            yield from _indexes({f"{name}[{i}]": part for i, part in enumerate(value)})
 
 
 def first_not_finite(array: Array) -> tuple[int, ...] | None:

@@ -1,17 +1,20 @@
 """The cost's extra arguments, split into arrays to trace and values to pass as they are."""
 
+import functools
 import inspect
+import itertools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.errors import InputError, InputTypeError, JaxgdError
-from jaxgd.inputs.arrays import Array, default_float, is_table, refuse_misaligned, to_array
+from jaxgd.errors import InputError, InputTypeError
+from jaxgd.inputs.arrays import Array, in_jax_dtype, to_array
+from jaxgd.inputs.frames import library_of
+from jaxgd.inputs.stand_in import Sources
 from jaxgd.results import trees
 from jaxgd.runtime.devices import with_automatic_axes
 
@@ -41,20 +44,57 @@ def numeric_columns(table: Any, name: str, masked_as_nan: bool = False) -> Colum
 
 @dataclass(frozen=True)
 class Arguments:
-    """`arrays` are traced. `build` puts them, or their tracers, back among the other values."""
+    """The arguments' leaves. `arrays`, which stand at `positions` among them, are traced.
 
+    `unread` are the reasons why other leaves, such as text, could not be taken as arrays.
+    """
+
+    leaves: tuple[Any, ...]
+    leaf_names: tuple[str, ...]
+    treedefs: tuple[Any, ...]
+    positions: tuple[int, ...]
     arrays: tuple[Array, ...]
-    names: tuple[str, ...]
-    build: Callable[[Sequence[Array]], tuple[Any, ...]]
+    unread: tuple[InputTypeError, ...] = ()
+    is_traced: bool = True
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.leaf_names[i] for i in self.positions)
+
+    @functools.cached_property
+    def frames(self) -> tuple[int, ...]:
+        """The positions of pandas and polars objects."""
+        traced = set(self.positions)
+        return tuple(
+            i for i, leaf in enumerate(self.leaves) if i not in traced and library_of(leaf)
+        )
+
+    def build(self, values: Sequence[Array], sources: Sources | None = None) -> tuple[Any, ...]:
+        """The arguments, with `values` for the arrays. With `sources`, frames get stand-ins."""
+        given = dict(zip(self.positions, values))
+        if sources is not None:
+            given |= {i: sources.stand_in(self.leaves[i], self.leaf_names[i]) for i in self.frames}
+        stream = (given.get(i, leaf) for i, leaf in enumerate(self.leaves))
+        return tuple(t.unflatten(itertools.islice(stream, t.num_leaves)) for t in self.treedefs)
 
     def described(self) -> str:
         """The arrays' shapes, for a message."""
-        pairs = [(n, a.shape) for n, a in zip(self.names, self.arrays) if np.ndim(a)][:8]
+        shapes = {i: np.shape(array) for i, array in zip(self.positions, self.arrays)}
+        shapes |= {i: self.leaves[i].shape for i in self.frames}
+        pairs = [(self.leaf_names[i], shapes[i]) for i in sorted(shapes) if shapes[i]][:8]
         return ", ".join(f"{name} has shape {shape}" for name, shape in pairs)
 
-    def as_constants(self) -> "Arguments":
-        """The same values, untraced, for a cost that runs NumPy or `if` on its data."""
-        return Arguments((), (), lambda _: self.build(self.arrays))
+    def as_given(self) -> "Arguments":
+        """Nothing traced, for a cost that runs NumPy or `if` on its data.
+
+        A list of numbers is still an array. A tuple of integers is not, since it may be a shape.
+        """
+        leaves = list(self.leaves)
+        for i, array in zip(self.positions, self.arrays):
+            is_shape = type(leaves[i]) is tuple and array.dtype.kind in "iu"
+            if not (is_shape or isinstance(leaves[i], np.generic)):
+                leaves[i] = array
+        return replace(self, leaves=tuple(leaves), positions=(), arrays=(), is_traced=False)
 
 
 def as_tuple(args: Any) -> tuple[Any, ...]:
@@ -72,62 +112,49 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
 
 
-def readings(args: Sequence[Any], names: Sequence[str]) -> Iterator[Arguments]:
-    """The ways to hand `args` to a function, best first. Tracing takes the first that works."""
-    refuse_misaligned(dict(zip(names, args)))
-    found = []
-    has_table = any(map(is_table, jax.tree.leaves(args, is_leaf=_is_array_list)))
-    for by_column in (False, True) if has_table else (False,):
-        try:
-            found.append(_read(args, names, by_column))
-        except JaxgdError:
-            if by_column or not has_table:
-                raise
-    yield from found
-    with_integers = [a for a in found if any(map(_is_integral, a.arrays))]
-    as_floats = [replace(a, arrays=tuple(map(_as_float, a.arrays))) for a in with_integers]
-    yield from as_floats
-    yield from (arguments.as_constants() for arguments in (*as_floats, *found) if arguments.arrays)
-    if any(type(arg) is tuple or hasattr(arg, "to_numpy") for arg in args):
-        # As they are: a tuple may be a shape, and a cost may use a data frame's own methods.
-        yield Arguments((), (), lambda _: tuple(args))
-
-
-def _read(args: Sequence[Any], names: Sequence[str], by_column: bool) -> Arguments:
+def read_arguments(args: Sequence[Any], names: Sequence[str]) -> Arguments:
     leaves: list[Any] = []
-    treedefs, traced, arrays, array_names = [], [], [], []
+    leaf_names: list[str] = []
+    arrays: dict[int, Array] = {}
+    treedefs, unread = [], []
     for arg, root in zip(args, names):
-        leaf_names, parts, treedef = trees.flatten(arg, _is_array_list, root)
-        if by_column and any(map(is_table, parts)):
-            parts = [numeric_columns(part, root) if is_table(part) else part for part in parts]
-            leaf_names, parts, treedef = trees.flatten(
-                treedef.unflatten(parts), _is_array_list, root
-            )
+        found, parts, treedef = trees.flatten(arg, _is_array_list, root)
+        leaves += parts
+        leaf_names += found
         treedefs.append(treedef)
-        for name, part in zip(leaf_names, parts):
-            if isinstance(part, float | complex) or _is_array_like(part):
-                traced.append(len(leaves))
-                arrays.append(_clean(part, name))
-                array_names.append(name)
-            leaves.append(part)
+    for i, (name, leaf) in enumerate(zip(leaf_names, leaves)):
+        if type(leaf) is float:  # weakly typed, so that float32 work stays float32
+            arrays[i] = leaf
+        elif library_of(leaf):
+            _refuse_empty(leaf.shape, name)
+        elif isinstance(leaf, complex) or _is_array_like(leaf):
+            try:
+                arrays[i] = in_jax_dtype(with_automatic_axes(to_array(leaf, name)), name)
+                _refuse_empty(arrays[i].shape, name)
+            except InputTypeError as error:
+                if np.iscomplexobj(leaf):
+                    raise
+                unread.append(error)  # text or dates, which the cost may know what to do with
+    fields: Any = leaves, leaf_names, treedefs, arrays, arrays.values(), unread
+    return Arguments(*map(tuple, fields))
 
-    def build(values: Sequence[Array]) -> tuple[Any, ...]:
-        given = dict(zip(traced, values))
-        stream = (given.get(i, leaf) for i, leaf in enumerate(leaves))
-        return tuple(t.unflatten([next(stream) for _ in range(t.num_leaves)]) for t in treedefs)
 
-    return Arguments(tuple(arrays), tuple(array_names), build)
+def _refuse_empty(shape: tuple[int, ...], name: str) -> None:
+    if 0 in shape:
+        raise InputError(f"{name} is empty: it has shape {shape}.")
 
 
-def read_arrays(tree: Any, name: str) -> Any:
+def read_arrays(tree: Any, name: str, keep_frames: bool = False) -> Any:
     """A pytree with its lists, series and masked arrays as plain arrays, and masked values NaN."""
+
+    def read(part: Any, leaf: str) -> Any:
+        is_numeric = _is_array_like(part) or isinstance(part, numbers.Number)
+        if not is_numeric or (keep_frames and library_of(part)):
+            return part
+        return with_automatic_axes(to_array(part, leaf, masked_as_nan=True))
+
     names, parts, treedef = trees.flatten(tree, _is_array_list, name)
-    return treedef.unflatten(
-        with_automatic_axes(to_array(part, leaf, masked_as_nan=True))
-        if _is_array_like(part) or isinstance(part, numbers.Number)
-        else part
-        for leaf, part in zip(names, parts)
-    )
+    return treedef.unflatten(map(read, parts, names))
 
 
 def _is_array_list(value: Any) -> bool:
@@ -150,34 +177,3 @@ def _is_array_list(value: Any) -> bool:
 def _is_array_like(value: Any) -> bool:
     is_array = hasattr(value, "__array__") or isinstance(value, jax.Array | range)
     return (is_array and not isinstance(value, str | type)) or _is_array_list(value)
-
-
-def _clean(value: Any, name: str) -> Array:
-    if type(value) is float:  # weakly typed, so that float32 work stays float32
-        return value
-    array = with_automatic_axes(to_array(value, name))
-    if array.size == 0:
-        raise InputError(f"{name} is empty: it has shape {array.shape}.")
-    if not _is_integral(array) or array.dtype == bool or _is_raw_key(array):
-        return array
-    widest = jax.dtypes.canonicalize_dtype(int)
-    if isinstance(array, np.ndarray) and not np.can_cast(array.dtype, widest):
-        limits = np.iinfo(widest)
-        if array.max() > limits.max or array.min() < limits.min:
-            return array.astype(default_float())
-    # Narrow integers would wrap, and JAX would take their logarithms in float32.
-    return array if array.dtype == widest else array.astype(widest)
-
-
-def _is_integral(array: Array) -> bool:
-    dtype = getattr(array, "dtype", float)
-    return jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.bool_)
-
-
-def _is_raw_key(array: Array) -> bool:
-    return array.dtype == np.uint32 and array.shape == (2,)
-
-
-def _as_float(array: Array) -> Array:
-    keep = not _is_integral(array) or _is_raw_key(array)
-    return array if keep else array.astype(default_float())

@@ -18,6 +18,9 @@ from jaxgd.results import trees
 from jaxgd.results.table import Result
 from jaxgd.results.trees import PyTree
 
+# The gradient of each slice is padded to the whole vector's length. That of one split is not.
+MAX_SLICES = 8
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -46,7 +49,9 @@ class Layout:
 
     def leaves(self, x: Array) -> list[Array]:
         """Split a vector, or a stack of them, into leaves."""
-        parts = (x[..., start:end] for start, end in zip(self.offsets, self.offsets[1:]))
+        parts: Iterable[Array] = (x[..., a:b] for a, b in itertools.pairwise(self.offsets))
+        if len(self.shapes) > MAX_SLICES and isinstance(x, jax.core.Tracer):
+            parts = jax.lax.split(x, list(map(math.prod, self.shapes)), x.ndim - 1)
         shaped = (part.reshape(x.shape[:-1] + shape) for part, shape in zip(parts, self.shapes))
         return [
             leaf if leaf.dtype == dtype else leaf.astype(dtype)

@@ -14,7 +14,7 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.problem.evaluator import Evaluator
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
-from jaxgd.program.tracing import scalar_cost, trace_reading
+from jaxgd.program.tracing import scalar_cost, trace_user
 from jaxgd.program.traits import traits_of
 
 
@@ -52,12 +52,11 @@ def minibatches(problem: Problem, cost: Callable[..., Any], size: int) -> Miniba
         )
     size = min(size, rows)
     arrays = {i: whole.function.data[i] for i, length in enumerate(lengths) if length == rows}
-    shapes = tuple(
-        jax.ShapeDtypeStruct((size, *array.shape[1:]), array.dtype) if i in arrays else array
-        for i, array in enumerate(arguments.arrays)
-    )
+    args = arguments.build([a[:size] if i in arrays else a for i, a in enumerate(arguments.arrays)])
     try:
-        trace = trace_reading(scalar_cost(cost), whole.layout, replace(arguments, arrays=shapes))
+        trace = trace_user(
+            scalar_cost(cost), whole.layout, args, ["args"] * len(args), "cost", True
+        )
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The cost does not run on a batch of {size} rows. Pass every array that has a row "

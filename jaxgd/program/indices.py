@@ -9,10 +9,10 @@ import numpy as np
 from jaxgd.errors import InputError
 from jaxgd.program.program import Op, Program, Traced
 from jaxgd.program.source import line_of
-from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.run import run
 
 
-def refuse_out_of_range(function: Traced, sharding: Any) -> None:
+def refuse_out_of_range(function: Traced, sharding: Any = None) -> None:
     """Checks the indices that come from the data or the code, and not from the parameters."""
     if not any(map(_is_plain_indexing, function.program.ops)):
         return
@@ -20,7 +20,7 @@ def refuse_out_of_range(function: Traced, sharding: Any) -> None:
     if not ops or any(isinstance(array, jax.core.Tracer) for array in function.data):
         return
     with jax.core.eval_context():  # the data is concrete, even under the user's jit
-        ranges = run_compiled(_ranges, function, sharding=sharding)
+        ranges = run(_ranges, function)
     for op, found in zip(ops, ranges):
         for length, (low, high) in zip(_lengths(op, function.program), np.asarray(found)):
             if length and not 0 <= low <= high < length:

@@ -1,76 +1,74 @@
-"""Integer arithmetic that feeds a cost is done in floats, where it cannot wrap around."""
+"""The two rules for integers that are part of the reference.
 
+They become floats at full precision (`precision.py`), and arithmetic on them does not wrap unseen
+(`wrapping.py`). A program that neither rule touches is returned as it is.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend import source_info_util
+from jax.extend import core
 
-from jaxgd.inputs.arrays import default_float
-from jaxgd.program.program import Op, Program, Traced, trace
+from jaxgd.inputs.arrays import default_float, refuse_lost_digits
+from jaxgd.program.precision import at_full_precision
+from jaxgd.program.program import Op, Program, Traced, flattened
+from jaxgd.program.watch import is_narrow, without_barriers
+from jaxgd.program.wrapping import without_wrapping
 
-GROWING = {"mul", "integer_pow", "square", "dot_general", "reduce_sum", "reduce_prod", "cumsum"}
-SHIFTING = {"add", "sub", "neg", "abs"}  # exact in 64 bits, which suits differences of timestamps
-CARRYING = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "rev"),
-    *("max", "min", "reduce_max", "reduce_min", "sign", "convert_element_type", "select_n"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
-}
+LOOPS = ("scan", "while", "cond")
 
 
-def without_overflow(traced: Traced) -> Traced:
-    """The same function, with integers widened wherever only their value matters.
-
-    Integers that index, or that meet a division or a bit operation, are left as they are.
-    """
-    program = traced.program
-    risky = [op for op in program.ops if _may_wrap(op, program)]
-    if not risky:
-        return traced
-    exact = _needed_exactly(program)
-    if all(op.outputs[0] in exact for op in risky):
-        return traced
-
-    def apply(op: Op, inputs: list[Any]) -> list[Any]:
-        free = exact.isdisjoint(op.outputs) and op.name in GROWING | SHIFTING | CARRYING
-        with source_info_util.user_context(op.source.traceback):
-            return _apply_widened(op, inputs, program) if free else op(*inputs)
-
-    new, closed_over, _ = trace(lambda *a: program.run(a, apply), *program.input_shapes())
-    return replace(traced, program=new, data=(*traced.data, *closed_over))
+def with_exact_integers(
+    function: Traced, names: Sequence[str], unknown: Collection[int], saw_abs: bool
+) -> Traced:
+    """`names` are those of all inputs. The data at the positions `unknown` may be replaced."""
+    program = function.program
+    if not any(getattr(aval.dtype, "kind", "") in "biu" for aval in program.avals):
+        return replace(function, program=without_barriers(program))
+    if default_float().itemsize < 8:
+        _refuse_lost_digits(function, names)
+    function = replace(function, program=_in_loops(program))
+    function = without_wrapping(at_full_precision(function), unknown, saw_abs)
+    return replace(function, program=without_barriers(function.program))
 
 
-def _is_integer(aval: Any) -> bool:
-    return getattr(aval.dtype, "kind", "") in ("i", "u")
+def _refuse_lost_digits(function: Traced, names: Sequence[str]) -> None:
+    """With 64-bit mode off there is no wider float, for integer data that is converted as it is."""
+    program = function.program
+    data = dict(zip(program.inputs[::-1], zip(function.data[::-1], names[::-1])))
+    for op in program.ops:
+        if op.name == "convert_element_type" and op.inputs[0] in data:
+            array, name = data[op.inputs[0]]
+            if is_narrow(array) and op.params["new_dtype"] == default_float():
+                refuse_lost_digits(array, name)
 
 
-def _may_wrap(op: Op, program: Program) -> bool:
-    if op.name not in GROWING | SHIFTING or not _is_integer(out := program.avals[op.outputs[0]]):
-        return False
-    return op.name in GROWING or out.dtype != jax.dtypes.canonicalize_dtype(int)
+def _in_loops(program: Program) -> Program:
+    """The same rules inside each loop or branch that is handed an array of narrow integers."""
+    data = program.downstream(s for s in program.inputs if is_narrow(program.avals[s]))
+
+    def is_handed(op: Op) -> bool:
+        avals = (program.avals[slot] for slot in op.inputs if slot in data)
+        return op.name in LOOPS and any(is_narrow(a) and a.dtype != bool and a.ndim for a in avals)
+
+    def rewritten(op: Op) -> Op:
+        return op._replace(params={key: _body(value) for key, value in op.params.items()})
+
+    if not data or not any(map(is_handed, program.ops)):
+        return program
+    return replace(program, ops=tuple(rewritten(op) if is_handed(op) else op for op in program.ops))
 
 
-def _needed_exactly(program: Program) -> set[int]:
-    exact: set[int] = set()
-    for op in reversed(program.ops):
-        if op.name not in GROWING | SHIFTING | CARRYING or not exact.isdisjoint(op.outputs):
-            exact.update(slot for slot in op.inputs if _is_integer(program.avals[slot]))
-        elif op.name == "select_n" and _is_integer(program.avals[op.inputs[0]]):
-            exact.add(op.inputs[0])
-    return exact
-
-
-def _apply_widened(op: Op, inputs: list[Any], program: Program) -> list[Any]:
-    first = 1 if op.name == "select_n" else 0
-    numbers = inputs[first:]
-    if op.name == "convert_element_type" or not _is_integer(program.avals[op.inputs[first]]):
-        return op(*inputs)
-    if op.name in GROWING or not all(map(_is_integer, numbers)):
-        dtype = default_float()
-    elif op.name in SHIFTING or len({value.dtype for value in numbers}) > 1:
-        dtype = jax.dtypes.canonicalize_dtype(int)
-    else:
-        return op(*inputs)
-    changes = {"preferred_element_type": dtype} if op.name == "dot_general" else {}
-    return op(*inputs[:first], *(jnp.asarray(value, dtype) for value in numbers), **changes)
+def _body(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_body, value))
+    if not isinstance(value, core.ClosedJaxpr):
+        return value
+    body = flattened(value)
+    given = Traced(body.constants, replace(body, constants=()))
+    exact = with_exact_integers(given, [""] * len(body.inputs), (), saw_abs=False)
+    if exact.program is given.program:
+        return value
+    return jax.make_jaxpr(lambda *inputs: exact(*inputs))(*value.in_avals)

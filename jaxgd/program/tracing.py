@@ -1,37 +1,43 @@
-"""Traces the user's function, and words what goes wrong in the user's terms."""
+"""Traces the user's function into the reference program."""
 
-import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.errors import CostError, InputError, InputTypeError, JaxgdError
-from jaxgd.inputs.data import Arguments, readings
+from jaxgd.errors import CostError, InputTypeError, JaxgdError
+from jaxgd.inputs.data import Arguments, read_arguments
+from jaxgd.inputs.labelled import NotTraceable
 from jaxgd.inputs.layout import Layout
-from jaxgd.program.broadcasting import refuse_column_against_vector
-from jaxgd.program.integers import without_overflow
+from jaxgd.inputs.stand_in import Sources, is_stand_in
+from jaxgd.program.broadcasting import refuse_column_against_vector, refuse_pairing_against_labels
+from jaxgd.program.failures import in_users_terms, is_about_tracing
+from jaxgd.program.integers import with_exact_integers
 from jaxgd.program.program import Traced, trace
-from jaxgd.program.source import line_of_error
+from jaxgd.program.watch import Watch, is_narrow
 
 CLOSED_OVER = "an array that the function closes over"
 
 
 @dataclass(frozen=True)
 class Trace:
-    """`function` takes the parameters' leaves. Its data starts with `arguments.arrays`."""
+    """`function` takes the parameters' leaves. Its data starts with `arguments.arrays`.
+
+    `sources` name the rest, by position, where that was read from a series or a frame.
+    """
 
     function: Traced
     arguments: Arguments
+    sources: dict[int, str] = field(default_factory=dict)
 
     @property
     def data_names(self) -> list[str]:
-        closed_over = len(self.function.data) - len(self.arguments.names)
-        return [*self.arguments.names, *[CLOSED_OVER] * closed_over]
+        names = self.arguments.names
+        rest = range(len(names), len(self.function.data))
+        return [*names, *(self.sources.get(i, CLOSED_OVER) for i in rest)]
 
 
 def trace_user(
@@ -40,37 +46,86 @@ def trace_user(
     args: Sequence[Any],
     names: Sequence[str],
     role: str,
+    swappable: bool = False,
 ) -> Trace:
-    """Trace `function(params, *args)`, which messages call `role`."""
-    failures: list[tuple[Exception, Arguments]] = []
-    for arguments in readings(args, names):
+    """Trace `function(params, *args)`, which messages call `role`.
+
+    The arrays in `args` are traced. If the function needs their values, it gets them as they were
+    given. If `swappable`, the program must be right for other arrays of the same types too.
+    """
+    arguments = read_arguments(args, names)
+    try:
+        return _trace(function, layout, arguments, Sources(), swappable)
+    except Exception as error:
+        if isinstance(error, JaxgdError) and not isinstance(error, NotTraceable):
+            raise
+        cause = error
+    # Stand-ins have their values already, so they go only if they may be what was in the way.
+    keeps_stand_ins = is_about_tracing(cause)
+    if arguments.arrays or (arguments.frames and not keeps_stand_ins):
         try:
-            return trace_reading(function, layout, arguments)
+            sources = Sources() if keeps_stand_ins else None
+            return _trace(function, layout, arguments.as_given(), sources, False)
         except JaxgdError:
             raise
         except Exception as error:
-            failures.append((error, arguments))
-    untraceable = [failure for failure in failures if _is_about_tracing(failure[0])]
-    cause = (untraceable[-1] if untraceable else failures[0])[0]
-    raise _in_users_terms(cause, failures[0][1], role) from cause
+            cause = error if keeps_stand_ins else cause
+    if isinstance(cause, JaxgdError):
+        raise cause
+    raise in_users_terms(cause, arguments, role) from cause
 
 
-def trace_reading(function: Callable[..., Any], layout: Layout, arguments: Arguments) -> Trace:
+def _trace(
+    function: Callable[..., Any],
+    layout: Layout,
+    arguments: Arguments,
+    sources: Sources | None,
+    swappable: bool,
+) -> Trace:
+    watch = Watch(wanted=bool(arguments.frames) or any(map(is_narrow, arguments.arrays)))
+
     def flat(leaves: list[Any], arrays: Sequence[Any]) -> Any:
-        return function(layout.treedef.unflatten(leaves), *arguments.build(arrays))
+        with watch.over_trace():
+            return function(layout.treedef.unflatten(leaves), *arguments.build(arrays, sources))
 
     shapes = [a if type(a) is float else _shape_of(a) for a in arguments.arrays]
     program, closed_over, _ = trace(flat, layout.leaf_shapes(), shapes)
-    data = (*arguments.arrays, *map(_plain, closed_over))
-    result = Trace(Traced(data, program), arguments)
-    refuse_column_against_vector(program, [*layout.leaf_names, *result.data_names])
-    return Trace(without_overflow(result.function), arguments)
+    traced = Traced((*arguments.arrays, *map(_plain, closed_over)), program)
+    found = {}
+    if sources is not None and sources.found:
+        traced = _without_unread(traced, len(shapes))
+        found = {i: source for i, a in enumerate(traced.data) if (source := sources.describe(a))}
+    result = Trace(traced, arguments, {i: name for i, (name, _) in found.items()})
+    names = [*layout.leaf_names, *result.data_names]
+    refuse_column_against_vector(traced.program, names)
+    slots = traced.program.inputs[len(layout.shapes) :]
+    refuse_pairing_against_labels(traced.program, {slots[i]: found[i] for i in found})
+    known = 0 if swappable else len(shapes)
+    exact = with_exact_integers(traced, names, range(known, len(shapes)), watch.saw_all)
+    return replace(result, function=exact)
+
+
+def _without_unread(function: Traced, kept: int) -> Traced:
+    """A frame that is only used by column leaves its matrix behind."""
+    program = function.program
+    read = {slot for op in program.ops for slot in op.inputs}.union(program.outputs)
+    first = len(program.inputs) - len(function.data)
+    wanted = [i for i, slot in enumerate(program.inputs) if i < first + kept or slot in read]
+    program = replace(program, inputs=tuple(program.inputs[i] for i in wanted))
+    return Traced(tuple(function.data[i - first] for i in wanted[first:]), program)
 
 
 def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
-    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    dtype = array.dtype if is_key else jax.dtypes.canonicalize_dtype(array.dtype)
-    return jax.ShapeDtypeStruct(array.shape, dtype)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def unjitted(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """`function` without the user's own `jax.jit`, if that would turn a frame into a matrix."""
+    if isinstance(function, jax.stages.Wrapped) and any(
+        map(is_stand_in, jax.tree.leaves(arguments))
+    ):
+        return getattr(function, "__wrapped__", function)
+    return function
 
 
 def _plain(value: Any) -> Any:
@@ -88,7 +143,7 @@ def scalar_cost(cost: Callable[..., Any]) -> Callable[..., Any]:
     """`cost`, checked to return one real number."""
 
     def checked(*arguments: Any) -> Any:
-        value = cost(*arguments)
+        value = unjitted(cost, arguments)(*arguments)
         if value is None:
             raise CostError("The cost returns None. Is its `return` missing?")
         if isinstance(value, tuple | list | dict | str):
@@ -106,40 +161,3 @@ def scalar_cost(cost: Callable[..., Any]) -> Callable[..., Any]:
         return jnp.reshape(value, ()) if np.ndim(value) else value
 
     return checked
-
-
-def _is_about_tracing(error: BaseException | None) -> bool:
-    kinds = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-    return error is not None and (isinstance(error, kinds) or _is_about_tracing(error.__cause__))
-
-
-def _in_users_terms(error: Exception, arguments: Arguments, role: str) -> Exception:
-    where, text = line_of_error(error), str(error).split("\n")[0]
-    if isinstance(error, jax.errors.TracerBoolConversionError):
-        return CostError(
-            f"The {role} branches on a parameter{where}. JAX traces it once for all values, so "
-            "`if`, `while`, `and`, `max` and `min` cannot look at one. Use jnp.where(test, a, b), "
-            "jnp.maximum or jnp.minimum, or pass bounds=."
-        )
-    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
-        return CostError(
-            f"The {role} picks entries by a test on the parameters{where}, so shapes would vary. "
-            "Write jnp.where(test, values, 0) in place of values[test]."
-        )
-    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    in_frame_library = any({"pandas", "polars"} & set(Path(file).parts) for file in files)
-    if in_frame_library and (_is_about_tracing(error) or "Tracer" in text):
-        return CostError(
-            f"The {role} combines a parameter with a pandas or polars object{where}, which JAX "
-            "cannot trace. Pass that data as an argument, or use its .to_numpy()."
-        )
-    if _is_about_tracing(error):
-        return CostError(
-            f"The {role} hands a parameter to NumPy, SciPy or `math`{where}, where JAX "
-            "cannot differentiate it. Use jax.numpy: jnp.exp for np.exp or math.exp, jnp.array for "
-            "np.array, jax.scipy for scipy, and no float()."
-        )
-    if any(sign in text.lower() for sign in ("incompatible shapes", "same shape", "broadcast")):
-        shapes = f" Here {arguments.described()}." if arguments.described() else ""
-        return InputError(f"Lengths do not match in the {role}{where}: {text}{shapes}")
-    return CostError(f"The {role} raised {type(error).__name__}{where}: {text}")
