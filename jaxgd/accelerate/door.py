@@ -15,6 +15,7 @@ from jaxgd.problem.objective import Objective
 from jaxgd.runtime import devices
 
 NEWEST_TESTED = (0, 12)  # the tuning leans on how XLA compiles, so a newer JAX goes without
+LONGEST = 400  # operations; rewrites of a longer program would lengthen its compile by seconds
 
 
 def accelerate(
@@ -34,7 +35,10 @@ def accelerate(
             A quadratic cost is then reduced to its Hessian.
         is_grid: Only values are wanted, anywhere, and many at once.
     """
-    if os.environ.get("JAXGD_ACCELERATE") == "0" or objective.function.program.has_effects:
+    program = objective.function.program
+    if os.environ.get("JAXGD_ACCELERATE") == "0":
+        return objective
+    if program.has_effects or program.operations > LONGEST or not objective.modes.vmaps:
         return objective
     may_tune = jax.__version_info__[:2] <= NEWEST_TESTED
     if near is not None and (quadratic := reduced(objective, near, evaluations, is_grid)):

@@ -6,7 +6,8 @@ comparison, a cast, the edge of a function's domain, or a primitive that we do n
 
 import jax.numpy as jnp
 
-from jaxgd.program.program import FIXED_RULES, Op, Program, nested, rule_source, upstream
+from jaxgd.program.libraries import has_fixed_rule, rule_source
+from jaxgd.program.program import Op, Program, nested, upstream
 from jaxgd.program.rows import REARRANGING, REDUCING
 
 SUMS = {"reduce_sum", "dot_general", "scatter-add"}
@@ -45,8 +46,7 @@ def _is_unsigned(op: Op, unsigned: set[int]) -> bool:
 
 
 def _sharp_inputs(op: Op, program: Program, unsigned: set[int]) -> tuple[int, ...]:
-    name, _, place = rule_source(op).partition(" at ")
-    is_smooth = name in SMOOTH_RULES and place.startswith(FIXED_RULES)
+    is_smooth = rule_source(op).partition(" at ")[0] in SMOOTH_RULES and has_fixed_rule(op)
     is_relu = [inner.within for body in nested(op) for inner in body.ops] == ["relu"]
     if op.name in CONTINUOUS or is_smooth or is_relu or op.params.get("y", -1) >= 0:
         return ()

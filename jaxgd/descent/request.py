@@ -137,7 +137,7 @@ def stepped(reference: Any, method: Method, x: np.ndarray, evaluations: float) -
 def judged(problem: Problem) -> Objective:
     """The verdict trusts autodiff over a gradient written by hand, wherever autodiff works."""
     objective = problem.objective
-    has_choice = objective.formula is not None and objective.traits.differentiable
+    has_choice = objective.formula is not None and objective.modes.differentiable
     return replace(objective, formula=None) if has_choice else objective
 
 

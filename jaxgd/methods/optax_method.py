@@ -72,11 +72,12 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
         extras = {"value": cost, "grad": gradient, "value_fn": value_fn}
         takes = inspect.signature(optimiser.update).parameters
         extras = {"grad_fn": grad_fn} if "grad_fn" in takes else extras
-        updates, new = optimiser.update(gradient, memory, params, **extras)
-        new = jax.tree.map(_as_type_of, new, memory)
+        updates, new = optimiser.update(gradient, _with_keys(memory, like), params, **extras)
+        new = jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), _as_numbers(new), memory)
         return layout.vector(updates, "The optimiser's update"), new
 
-    init_program, init_data, memory = trace(init, rate, x)
+    like = trace(init, rate, x)[2]
+    init_program, init_data, memory = trace(lambda *a: _as_numbers(init(*a)), rate, x)
     given = x, jax.ShapeDtypeStruct((), objective.cost_dtype), x, memory
     try:
         (program, data, _), searches = trace(update, rate, None, *given), False
@@ -105,5 +106,17 @@ def _differentiable(objective: Any) -> Callable[[Array], Array]:
     return value
 
 
-def _as_type_of(leaf: Array, old: Array) -> Array:
-    return leaf if getattr(leaf, "dtype", None) == old.dtype else jnp.asarray(leaf, old.dtype)
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+
+
+def _as_numbers(memory: Any) -> Any:
+    """With any random keys as integers, which NumPy can hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, memory)
+
+
+def _with_keys(memory: Any, like: Any) -> Any:
+    def restored(leaf: Array, old: Any) -> Array:
+        return jax.random.wrap_key_data(leaf, dtype=old.dtype) if _is_key(old) else leaf
+
+    return jax.tree.map(restored, memory, like)

@@ -15,6 +15,7 @@ from jaxgd.inputs.layout import Layout
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.evaluator import Evaluator
 from jaxgd.program.jacobian import UNROLLED
+from jaxgd.program.modes import Modes, modes_of
 from jaxgd.program.program import Traced
 from jaxgd.program.traits import Traits
 from jaxgd.runtime import budget
@@ -47,8 +48,10 @@ class Objective:
     def plain_value_and_grad(self, x: Array) -> tuple[Array, Array]:
         if self.formula is not None:
             return self.plain_value(x), self.formula(*self.layout.leaves(x))[0]
-        if self.traits.forward_only:
-            return self.plain_value(x), jax.jacfwd(self.plain_value)(x)
+        if not self.modes.reverse:
+            push = functools.partial(jax.jvp, self.plain_value, (x,))
+            costs, gradient = self.along(lambda v: push((v,)), jnp.eye(x.size, dtype=x.dtype))
+            return costs[0], gradient.astype(x.dtype)
         return jax.value_and_grad(self.plain_value)(x)
 
     def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -58,6 +61,8 @@ class Objective:
         """
         if not is_tracing():
             return self.fetch(_evaluated, *arguments, of=function)
+        if not self.modes.vmaps:
+            return jax.custom_batching.sequential_vmap(function)(self, *arguments)
         return self.evaluator.evaluate(self, functools.partial(function, self), *arguments)
 
     def fetch(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
@@ -136,9 +141,11 @@ class Objective:
         hessian = self.along(times, np.eye(x.size, dtype=x.dtype))
         return cost, gradient, jnp.where(np.tri(x.size, dtype=bool), hessian, hessian.T)
 
-    def along(self, function: Callable[[Array], Array], directions: Array) -> Array:
+    def along(self, function: Callable[[Array], Any], directions: Array) -> Any:
         """`function` of each direction, as many at once as memory allows."""
         at_once = max(BATCH_NUMBERS // self.traits.widest, 1)
+        if not self.modes.vmaps:
+            return lax.map(function, directions)
         if self.evaluator.streams or at_once >= len(directions):
             return jax.vmap(function)(directions)
         return lax.map(function, directions, batch_size=at_once)
@@ -146,7 +153,7 @@ class Objective:
     def _linearised(self, x: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
         if not self.curvature_is_exact:
             return *self.plain_value_and_grad(x), lambda v: self._difference_of_gradients(x, v)
-        if self.traits.reverse_only:
+        if not self.modes.forward_over_gradient:
             gradient, times, cost = jax.vjp(self._gradient_and_value, x, has_aux=True)
             return cost, gradient, lambda v: times(v)[0]
         gradient, times, cost = jax.linearize(self._gradient_and_value, x, has_aux=True)
@@ -166,7 +173,12 @@ class Objective:
     @property
     def curvature_is_exact(self) -> bool:
         """False when the gradient comes from code that JAX cannot differentiate again."""
-        return self.formula is None and not self.traits.once_differentiable
+        modes = self.modes
+        return self.formula is None and (modes.forward_over_gradient or modes.reverse_twice)
+
+    @functools.cached_property
+    def modes(self) -> Modes:
+        return modes_of(self.function.program, len(self.layout.shapes))
 
     @property
     def eps(self) -> float:

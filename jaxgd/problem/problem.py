@@ -13,6 +13,7 @@ from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import read_bounds
 from jaxgd.problem.objective import Objective
 from jaxgd.program.indices import refuse_out_of_range
+from jaxgd.program.solvers import with_solvers_opened
 from jaxgd.program.tracing import Trace, require_callable, scalar_cost, trace_user
 from jaxgd.program.traits import traits_of
 from jaxgd.runtime import devices
@@ -72,7 +73,8 @@ def problem_from(
     kind: type[Objective] = Objective,
     traceable: bool = False,
 ) -> Problem:
-    function = trace.function
+    function = with_solvers_opened(trace.function, layout.size)
+    trace = replace(trace, function=function)
     leaves = len(layout.shapes)
     if not any(traits_of(function.program, leaves).used):
         raise CostError(
@@ -90,10 +92,10 @@ def problem_from(
 
 
 def require_gradient(problem: Problem) -> None:
-    if problem.objective.formula is None and not problem.objective.traits.differentiable:
+    if problem.objective.formula is None and not problem.objective.modes.differentiable:
         raise CostError(
-            "The cost passes its parameters to a callback, which JAX cannot differentiate. "
-            "Give it a jax.custom_vjp, or pass gradient=."
+            "JAX cannot differentiate the cost, as when it passes its parameters to a callback. "
+            "Give that part a jax.custom_vjp, or pass gradient=."
         )
 
 

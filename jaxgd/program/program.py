@@ -7,7 +7,6 @@ afresh on every call, which is never stale, and still be compiled only once.
 import enum
 import functools
 import math
-import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,20 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+from jaxgd.program.libraries import JAX_FOLDER, has_fixed_rule, is_failed_check, rule_source
+
 PRODUCTS = ("dot_general", "conv_general_dilated")
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 CUSTOM_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 OPAQUE = "call_hi_primitive"  # a function of JAX's that shows no jaxpr until it is lowered
 ORDERS = 2  # of derivatives that methods and the verdict take
-# The rules written here call no code of the user's but what their function's own jaxpr shows.
-FIXED_RULES = tuple(
-    os.path.join(JAX_FOLDER, *path.split("/"))
-    for path in (
-        *("_src/numpy/", "_src/nn/", "_src/ops/", "_src/lax/other.py", "_src/scipy/special.py"),
-        "experimental/ode.py",
-    )
-)
 
 
 class Op(NamedTuple):
@@ -298,20 +290,13 @@ def without_repeats(program: Program) -> Program:
     return replace(program, ops=tuple(ops), outputs=tuple(same.get(s, s) for s in program.outputs))
 
 
-def rule_source(op: Op) -> str:
-    """Where a custom derivative rule was written, as "name at file:line"."""
-    rule = op.params.get("jvp_jaxpr_fun") or op.params.get("fwd_jaxpr_thunk")
-    return (rule and rule.debug_info.func_src_info) or ""
-
-
 def _key(program: Program, orders: int) -> tuple[Any, ...]:
     """Custom rules are followed for so many `orders`, since a rule may call itself for ever."""
     return (
         tuple((aval.shape, aval.dtype) for aval in program.avals),
         tuple((slot, value.tobytes()) for slot, value in program.literals.items()),
         tuple(
-            (op.name, _params_key(op, program, orders), op.inputs, op.outputs)
-            for op in program.ops
+            (op.name, _params_key(op, program, orders), op.inputs, op.outputs) for op in program.ops
         ),
         program.inputs,
         program.outputs,
@@ -327,10 +312,8 @@ def _params_key(op: Op, program: Program, orders: int) -> Any:
         return _frozen(lowered, orders), _rule_key(op, program, orders)
     if op.name not in CUSTOM_RULES:
         return _frozen(tuple(op.params.values()), orders)
-    source = rule_source(op)
-    is_fixed = source.partition(" at ")[2].startswith(FIXED_RULES)
-    rule = None if is_fixed else _rule_key(op, program, orders)
-    return _frozen(op.params["call_jaxpr"], orders), source if is_fixed else "", rule
+    rule = rule_source(op) if has_fixed_rule(op) else _rule_key(op, program, orders)
+    return _frozen(op.params["call_jaxpr"], orders), rule
 
 
 def _is_plain(value: Any) -> bool:
@@ -354,6 +337,8 @@ def _frozen(value: Any, orders: int) -> Any:
     if isinstance(value, float) or hasattr(value, "__array__"):
         array = np.asarray(value)
         return array.shape, array.dtype, array.tobytes()
+    if is_failed_check(value):
+        return None
     return value if isinstance(value, Hashable) else object()
 
 

@@ -7,7 +7,8 @@ import traceback
 from collections.abc import Iterable
 from types import CodeType
 
-from jaxgd.program.program import JAX_FOLDER, Op
+from jaxgd.program.libraries import JAX_FOLDER
+from jaxgd.program.program import Op
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NEVER_THE_USER = (PACKAGE_FOLDER, JAX_FOLDER, "<frozen")

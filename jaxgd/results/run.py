@@ -149,6 +149,20 @@ class Sweep(Result):
     def __getitem__(self, index: Any) -> Any:
         return self.runs[index]
 
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each rate: the parameters, the cost, and how it ended."""
+        import pandas as pd
+
+        facts = ("cost", "steps", "converged", "converged_at", "status")
+        rows = [
+            [value[()] for _, value in trees.entries(run.params)]
+            + [run.cost, run.steps, run.converged, run.converged_at, run.status.value]
+            for run in self.runs
+        ]
+        names = [name for name, _ in trees.entries(self.runs[0].params)]
+        index = pd.Index(self.learning_rates, name="learning_rate")
+        return pd.DataFrame(rows, index, [*names, *facts]).astype({"converged_at": "Int64"})
+
     def table(self) -> Table:
         rows = (
             (f"{rate:.4g}", number(run.cost), f"{run.steps:,}", verdict(run.status, run.converged))

@@ -73,7 +73,7 @@ class Result:
         return self.table().html()
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as dicts, lists, strings and numbers, ready for `json.dumps`."""
+        """The result as strict JSON data, in which NaN and infinities are None."""
         return plain(self)
 
 
@@ -83,12 +83,27 @@ def plain(value: Any) -> Any:
         public = [field for field in dataclasses.fields(value) if "internal" not in field.metadata]
         return {field.name: plain(getattr(value, field.name)) for field in public}
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {_plain_key(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return value.value if isinstance(value, enum.Enum) else value
+    if isinstance(value, enum.Enum):
+        return value.value
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        is_clean = array.dtype.kind in "biuU" or (
+            array.dtype.kind == "f" and np.isfinite(array).all()
+        )
+        return array.tolist() if is_clean else plain(array.tolist())
+    if isinstance(value, complex):
+        return {"real": plain(value.real), "imag": plain(value.imag)}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def _plain_key(key: Any) -> Any:
+    key = key.item() if isinstance(key, np.generic) else key
+    return key if isinstance(key, int | str) else str(key)
 
 
 def number(value: Any) -> str:
