@@ -1,31 +1,36 @@
 """`argmin`: the minimiser as a pure function, for use under jit, vmap and grad."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgd.accelerate.door import accelerate
-from jaxgd.descent import loop
-from jaxgd.descent.implicit import implicit_tangent
+from jaxgd.descent.implicit import as_minimiser
 from jaxgd.descent.request import judged
+from jaxgd.descent.traced_run import run_plan
 from jaxgd.inputs.arrays import Array, whole_number
 from jaxgd.methods import plan as plans
-from jaxgd.methods.bfgs import BFGS
-from jaxgd.methods.contract import Method, State
+from jaxgd.methods.contract import Method
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem, require_gradient
 from jaxgd.results.trees import PyTree
 from jaxgd.runtime.cache import run_compiled
-from jaxgd.runtime.control import once_if
 from jaxgd.runtime.devices import is_mesh
-from jaxgd.verdict.compiled_verdict import no_lower_nearby, smooth_minimum
 
-ROUND = 256  # steps between checks, for a method that does not know when it is done
+NO_BUDGET = 2**31 - 1  # steps; each stage has a limit of its own
+
+
+class Info(NamedTuple):
+    """What `argmin` knows of the point that it returns. Each is a JAX scalar."""
+
+    converged: Array
+    cost: Array
+    steps: Array
 
 
 def argmin(
@@ -35,100 +40,56 @@ def argmin(
     *,
     method: Any = None,
     bounds: Any = None,
-    max_steps: int | None = None,
-) -> PyTree:
+    max_steps: Any = None,
+    full_output: bool = False,
+) -> Any:
     """The parameters that minimise `cost(params, *args)`, or NaN in all of them on failure.
 
-    It works under `jax.jit` and `jax.vmap`. Derivatives with respect to `args` and to closed-over
-    values come from the implicit function theorem, not from the steps. They are NaN at a kink.
-    To learn why a solve failed, call `minimize` on the same inputs.
+    It works under `jax.jit` and `jax.vmap`. Derivatives with respect to `args`, `bounds` and
+    closed-over values come from the implicit function theorem, not from the steps. They are NaN at
+    a kink, and short of a minimum. To learn why a solve failed, call `minimize` on the same inputs.
+
+    With `full_output` it returns the best point that it met, never NaN, and an `Info`.
 
     >>> slope = jax.grad(lambda a: argmin(lambda p: (p - a**2) ** 2, 0.0))(3.0)
     >>> round(float(slope), 6)
     6.0
+    >>> best, info = argmin(lambda p: jnp.cosh(p - 3), 0.0, max_steps=1, full_output=True)
+    >>> bool(best > 0), bool(info.converged), int(info.steps)
+    (True, False, 1)
     """
     problem = build_problem(cost, start, args, bounds, traceable=True)
     require_gradient(problem)
     objective, x = judged(problem), problem.start
-    fast = objective if is_mesh(objective.sharding) else accelerate(objective)
-    objective, fast = replace(objective, sharding=None), replace(fast, sharding=None)
     plans.check_method(method, x.size)
     plan = plans.default_plan(objective)
     if method is not None:
         plan = plans.plan(plans.bind(method, objective, x))
-    most = None if max_steps is None else whole_number(max_steps, "max_steps")
-    limits = tuple(stage.limit if most is None else min(stage.limit, most) for stage in plan)
-    methods = [stage.method for stage in plan]
-    return run_compiled(_parameters, objective, fast, methods, x, limits=limits)
+    fast = objective if is_mesh(objective.sharding) else accelerate(objective)
+    fast = None if fast is objective else replace(fast, sharding=None)
+    if not isinstance(max_steps, jax.core.Tracer):
+        most = NO_BUDGET if max_steps is None else whole_number(max_steps, "max_steps")
+        max_steps = np.int32(min(most, NO_BUDGET))
+    methods, limits = zip(*plan)
+    arguments = replace(objective, sharding=None), fast, methods, x, max_steps
+    return run_compiled(_parameters, *arguments, limits=limits, full_output=full_output)
 
 
 def _parameters(
     objective: Objective,
-    fast: Objective,
-    methods: list[Method],
+    fast: Objective | None,
+    methods: tuple[Method, ...],
     start: Array,
+    budget: Array,
     limits: tuple[int, ...],
+    full_output: bool,
 ) -> PyTree:
-    @jax.custom_jvp
-    def solve(
-        objective: Objective, fast: Objective, methods: list[Method], start: Array
-    ) -> tuple[Array, Array]:
-        function = functools.partial(_solve, limits=limits)
-        return fast.evaluator.loop(function, fast, methods, start)
-
-    @solve.defjvp
-    def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        x, smooth = solve(*primals)
-        return (x, smooth), (implicit_tangent(primals[0], tangents[0], x) * smooth, smooth * 0)
-
-    return objective.layout.tree(solve(objective, fast, methods, start)[0])
-
-
-class _Found(NamedTuple):
-    x: Array
-    smooth: Array
-    solved: Array
-
-
-def _solve(
-    objective: Objective, methods: list[Method], start: Array, limits: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """The minimiser or NaN, and 1 if it is a smooth minimum or else NaN."""
-    objective = objective.for_loop()
-    found = _attempt(objective, methods[0], limits[0], start, start)
-    for method, limit in zip(methods[1:], limits[1:]):
-
-        def again(last: _Found, method: Method = method, limit: int = limit) -> _Found:
-            return _attempt(objective, method, limit, last.x, start)
-
-        found = once_if(~found.solved, again, found)
-    smooth = jnp.where(found.smooth, 1, jnp.nan).astype(start.dtype)
-    return jnp.where(found.solved, found.x, jnp.nan), smooth
-
-
-def _attempt(objective: Objective, method: Method, limit: int, x: Array, start: Array) -> _Found:
-    state = loop.init(objective, method, x)
-    if not method.adaptive:
-        return _in_rounds(objective, method, limit, state, start)
-    state, _ = loop.until_done(objective, method, state, limit)
-    x, smooth = smooth_minimum(objective, state.x, start)
-    at_kink = method.has_proof(state)
-    if isinstance(method, BFGS) and objective.traits.kinked:
-        at_kink = state.done & no_lower_nearby(objective, x, state.memory.model, start)
-    return _Found(x, smooth, smooth | at_kink)
-
-
-def _in_rounds(
-    objective: Objective, method: Method, limit: int, state: State, start: Array
-) -> _Found:
-    def one_round(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        state, left, _ = carry
-        state, steps = loop.until_done(objective, method, state, jnp.minimum(ROUND, left))
-        return state, left - steps, smooth_minimum(objective, state.x, start)[1]
-
-    def unfinished(carry: tuple[State, Array, Array]) -> Array:
-        state, left, smooth = carry
-        return ~smooth & (left > 0) & jnp.isfinite(state.x).all()
-
-    state, _, smooth = lax.while_loop(unfinished, one_round, (state, jnp.int32(limit), False))
-    return _Found(state.x, smooth, smooth)
+    # The steps are not differentiated.
+    reference, fast, methods, start = lax.stop_gradient((objective, fast, methods, start))
+    plan = list(map(plans.Stage, methods, limits))
+    found = run_plan(reference, fast, plan, start, budget.astype(np.int32))
+    found = found._replace(x=as_minimiser(objective, found.x, found.is_smooth))
+    if not full_output:
+        return objective.layout.tree(found.x * jnp.where(found.converged, 1, jnp.nan))
+    info = Info(found.converged, objective.value(found.x), found.steps)
+    return objective.layout.tree(found.x), info

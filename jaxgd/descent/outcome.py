@@ -1,20 +1,16 @@
-"""From a descent that has ended to its `Run`."""
-
-from typing import Any
+"""The status of a descent that has ended."""
 
 import numpy as np
 
 from jaxgd.descent.descent import Descent
-from jaxgd.descent.diagnosis import CHOSEN, explain, stable_rate
+from jaxgd.descent.diagnosis import CHOSEN, explain
+from jaxgd.descent.rates import stable_rate
 from jaxgd.descent.state import Position
-from jaxgd.descent.stopping import Callback, Stretch
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.methods.gradient_descent import GradientDescent
-from jaxgd.problem.minibatches import Minibatches
 from jaxgd.problem.problem import Problem
-from jaxgd.results import History, Run, Status
-from jaxgd.runtime import devices
-from jaxgd.verdict.verdict import Finding, Kind
+from jaxgd.results import Status
+from jaxgd.verdict.finding import Finding, Kind
 
 PLACES = {
     Kind.SADDLE: Status.SADDLE,
@@ -62,7 +58,7 @@ def judge(problem: Problem, descent: Descent) -> tuple[Status, Finding, str]:
 def _is_slowly_diverging(descent: Descent, finding: Finding) -> bool:
     """The steps ran out before the cost blew up, but the rate is beyond the stable one."""
     run_state, method = descent.run_state, descent.method
-    if not isinstance(method, GradientDescent) or isinstance(descent.stepped, Minibatches):
+    if not isinstance(method, GradientDescent) or descent.draws is not None:
         return False
     rise, fall = (
         finding.local.cost - run_state.best_cost,
@@ -71,53 +67,4 @@ def _is_slowly_diverging(descent: Descent, finding: Finding) -> bool:
     is_quadratic = descent.judged.traits.degree <= 2
     if finding.kind == Kind.MINIMUM or not rise > (0 if is_quadratic else fall):
         return False
-    return float(method.rate) > stable_rate(descent.judged, finding)
-
-
-def finished(problem: Problem, descent: Descent, checkpoint: Any) -> Run:
-    status, finding, message = judge(problem, descent)
-    if status != Status.STOPPED and descent.steps:  # callbacks have not yet seen the last point
-        costs, xs = np.array([finding.local.cost]), finding.x[None]
-        for rule in descent.rules:
-            if isinstance(rule, Callback):
-                rule.steps_allowed(Stretch(descent.steps, 0, costs, xs, 0, problem.layout))
-    converged = finding.kind == Kind.MINIMUM and not status.went_wrong
-    return _run(descent, finding.x, finding.local.cost, converged, status, message, checkpoint)
-
-
-def interrupted(descent: Descent, checkpoint: Any) -> Run:
-    """The run so far, without the wait for a verdict. Its cost is the last that was recorded."""
-    message = f"Interrupted after {descent.steps:,} steps. Continue with jaxgd.resume(run)."
-    return _run(
-        descent, descent.x, descent.last_cost, False, Status.INTERRUPTED, message, checkpoint
-    )
-
-
-def _run(
-    descent: Descent,
-    x: np.ndarray,
-    cost: float,
-    converged: bool,
-    status: Status,
-    message: str,
-    checkpoint: Any,
-) -> Run:
-    run_state, layout, bounds = descent.run_state, descent.judged.layout, descent.judged.bounds
-    costs, xs = run_state.costs.close(descent.steps), run_state.xs.close(descent.steps)
-    return Run(
-        params=layout.result(x.copy()),
-        cost=cost,
-        steps=descent.steps,
-        converged=converged,
-        status=status,
-        message=message,
-        history=History(costs, layout.tree(xs), run_state.costs.stride, run_state.xs.stride),
-        method=descent.methods,
-        learning_rate=descent.method.learning_rate(descent.method_state)
-        if run_state.methods
-        else None,
-        path=descent.evaluated.path,
-        device=devices.describe(descent.judged.sharding),
-        at_bounds={} if bounds is None else bounds.sides(x, layout),
-        checkpoint=checkpoint(descent),
-    )
+    return float(method.rate) > stable_rate(descent.judged, method, finding)

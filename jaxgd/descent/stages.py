@@ -4,15 +4,37 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.plan import MAX_FALLBACK_PARAMETERS, MAX_NEWTON_PARAMETERS
 from jaxgd.results import Status
+from jaxgd.verdict.tolerances import NEARLY
 from jaxgd.verdict.verdict import Finding, Kind, examine, proved_at_kink
 
 if TYPE_CHECKING:
     from jaxgd.descent.descent import Descent
 
-NEARLY = 1e4  # tolerances; a smooth step this short is worth taking even among kinks
 MAX_JUMPS = 12  # to lower points that the verdict found, in one stage
+FEW_JUMPS = 2  # where they have little promise: on a plateau, or with another stage waiting
+FINAL = (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE, Kind.INFEASIBLE)
+
+
+def schedule(
+    kind: Array, left: Array, can_jump: Array, jumps: Array, has_next: Array, kinked: bool
+) -> tuple[Array, Array]:
+    """Whether to restart this stage from a lower point, and whether to go on to the next instead.
+
+    `minimize` calls it from Python and `argmin` under a trace, with NumPy's or JAX's scalars.
+    """
+    is_open = (kind != np.array(FINAL)).all()
+    is_jammed = ~((left > 1) & (left < NEARLY)) & kinked
+    is_futile = (jumps >= FEW_JUMPS) & (has_next | (kind == Kind.PLATEAU))
+    restarts = is_open & can_jump & (jumps < MAX_JUMPS) & ~(is_futile | (has_next & is_jammed))
+    return restarts, is_open & ~restarts & has_next
+
+
+def dense_limit(stage: int) -> int:
+    """Once a method has held a matrix of its size, the verdict may too."""
+    return MAX_FALLBACK_PARAMETERS if stage > 0 else MAX_NEWTON_PARAMETERS
 
 
 class Move(NamedTuple):
@@ -25,11 +47,10 @@ class Move(NamedTuple):
 
 
 def examined(descent: "Descent", x: np.ndarray, thorough: bool = True) -> Finding:
-    # Once a method has held a matrix of this size, the verdict may too.
-    dense = MAX_FALLBACK_PARAMETERS if descent.run_state.stage > 0 else MAX_NEWTON_PARAMETERS
+    run = descent.run_state
     if descent.method.has_proof(descent.method_state) and np.array_equal(x, descent.x):
         return proved_at_kink(descent.judged, x)
-    return examine(descent.judged, x, descent.run_state.start, thorough, dense)
+    return examine(descent.judged, x, run.start, thorough, dense_limit(run.stage))
 
 
 def next_move(descent: "Descent") -> Move:
@@ -40,18 +61,16 @@ def next_move(descent: "Descent") -> Move:
     if has_next and is_unfinished and not kinked:  # no verdict is needed
         return Move(run.stage + 1, descent.x)
     finding = examined(descent, descent.x)
-    can_jump = is_done and finding.better is not None and run.jumps < MAX_JUMPS
-    can_jump &= finding.kind != Kind.PLATEAU or run.jumps < 2
-    is_jammed = kinked and not 1 < finding.left.max() < NEARLY
+    if finding.kind in FINAL:
+        return Move(run.stage, finding.x, Status.STALLED, finding)
     # A run on the user's own formula must show what that formula does, unaided.
-    is_aided = finding.better is not None and descent.stepped.formula is descent.judged.formula
-    can_jump, x = can_jump and is_aided, finding.better if is_aided else finding.x
-    assert x is not None
-    if finding.kind in (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE):
-        return Move(run.stage, x, Status.STALLED, finding)
-    if can_jump and not (has_next and (run.jumps >= 2 or is_jammed)):
+    better = finding.better if descent.stepped.formula is descent.judged.formula else None
+    x, can_jump = finding.x if better is None else better, is_done and better is not None
+    facts = np.int32(finding.kind), finding.left.max(), can_jump, np.int32(run.jumps), has_next
+    restarts, goes_on = schedule(*facts, kinked)
+    if restarts:
         return Move(run.stage, x)
-    if has_next:
+    if goes_on:
         has_lost_ground = run.best_x is not None and run.best_cost < finding.local.cost
         return Move(run.stage + 1, np.asarray(run.best_x) if has_lost_ground else x)
     return Move(run.stage, x, Status.STALLED if is_done else Status.STEP_LIMIT, finding)

@@ -28,6 +28,7 @@ CURES = {
     "div": "It divides by zero. Start elsewhere, or keep the divisor from zero with bounds=.",
     "exp": "It overflows. Scale the data, start nearer, or use jnp.logaddexp or jax.nn.sigmoid.",
     "gather": "An index is out of range.",
+    "while": "A solver may have failed here, or run out of steps. Start nearer.",
 }
 CURES["rsqrt"] = CURES["std"] = CURES["sqrt"]
 WHERE = (

@@ -4,19 +4,21 @@ The minima of the rounded costs form a path that ends at the true minimum. Once 
 to the tolerance, that is the proof of convergence, and it needs no gradient at the kink itself.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods import newton
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.linear import generic
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.smoothing import corner_offsets, smoothed
-from jaxgd.runtime.control import either
+from jaxgd.runtime.control import either, is_tracing
 from jaxgd.verdict.tolerances import digits
 
 FIRST_WIDTH = 0.1  # of the typical distance from a corner
@@ -42,30 +44,25 @@ class Smoothing(Method):
 
     def init(self, objective: Objective, x: Array) -> State:
         # A start may lie on every corner at once, so look a natural step away as well.
-        cost, gradient = objective.value_and_grad(x)
-        reach = jnp.fmin(jnp.abs(cost / gradient) / x.size, jnp.maximum(jnp.abs(x).max(), 1))
+        xp, (cost, gradient) = namespace(x), objective.value_and_grad(x)
+        reach = xp.fmin(abs(cost / gradient) / x.size, xp.maximum(abs(x).max(), 1))
         beside = objective.clip(x + (reach * generic(x)).astype(x.dtype))
-        pairs = zip(corner_offsets(objective, x), corner_offsets(objective, beside))
-        typical = jnp.stack([jnp.fmax(jnp.abs(u).mean(), jnp.abs(v).mean()) for u, v in pairs])
-        widths, zero = FIRST_WIDTH * jnp.where(typical > 0, typical, 1), jnp.int32(0)
+        typical, zero = _on_corners(objective, _typical_offsets, x, beside), np.int32(0)
+        widths = FIRST_WIDTH * xp.where(typical > 0, typical, 1)
         inner = newton.Newton().init(objective, x).memory
-        return State(x, memory=Memory(inner, widths, x, jnp.abs(x), zero, zero, zero > 0))
+        return State(x, memory=Memory(inner, widths, x, abs(x), zero, zero, zero > 0))
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
-        x, old = state.x, state.memory
+        x, old, xp = state.x, state.memory, namespace(state.x)
         rounded = smoothed(objective, old.widths)
         new, _, direction = newton.advance(rounded, State(x, memory=old.newton))
+        target = objective.clip(x + direction)
+        centred = _on_corners(objective, _largest_move, x, target, old.widths) <= CENTRED
 
-        pairs = zip(
-            corner_offsets(objective, x), corner_offsets(objective, objective.clip(x + direction))
-        )
-        moves = [jnp.max(jnp.abs(v - u) / jnp.hypot(u, w)) for (u, v), w in zip(pairs, old.widths)]
-        centred = jnp.max(jnp.stack(moves)) <= CENTRED
-
-        largest, drift = jnp.maximum(old.largest, jnp.abs(new.x)), new.x - old.previous
+        largest, drift = xp.maximum(old.largest, abs(new.x)), new.x - old.previous
         share = digits(objective.eps)
-        allowed = share * jnp.maximum(jnp.abs(new.x), share**0.5 * largest)
-        close = jnp.all(jnp.maximum(jnp.abs(drift), jnp.abs(direction)) <= allowed)
+        allowed = share * xp.maximum(abs(new.x), share**0.5 * largest)
+        close = (xp.maximum(abs(drift), abs(direction)) <= allowed).all()
         proved = centred & close & (old.level > 0)
         # The path is nearly straight in the width, which tells where the next minimum lies.
         ahead = objective.clip(new.x + SHRINK * drift * (old.level > 0))
@@ -75,8 +72,25 @@ class Smoothing(Method):
         narrows = Memory(new.memory, widths, new.x, largest, old.level + 1, old.idle * 0, proved)
         x_next, memory = either(centred, (ahead, narrows), (new.x, stays))
         is_spent = SHRINK**memory.level < objective.eps
-        done = proved | is_spent | (memory.idle >= PATIENCE) | ~jnp.isfinite(direction).all()
+        done = proved | is_spent | (memory.idle >= PATIENCE) | ~xp.isfinite(direction).all()
         return State(x_next, done, memory), objective.value(x)
 
     def has_proof(self, state: State) -> Array:
         return state.memory.proved
+
+
+def _on_corners(objective: Objective, function: Callable[..., Array], *arguments: Array) -> Array:
+    """These are no sums over rows, so under a trace they go past the objective's evaluator."""
+    if is_tracing():
+        return function(objective, *arguments)
+    return objective.fetch(function, *arguments)
+
+
+def _typical_offsets(objective: Objective, x: Array, beside: Array) -> Array:
+    pairs = zip(corner_offsets(objective, x), corner_offsets(objective, beside))
+    return jnp.stack([jnp.fmax(jnp.abs(u).mean(), jnp.abs(v).mean()) for u, v in pairs])
+
+
+def _largest_move(objective: Objective, x: Array, target: Array, widths: Array) -> Array:
+    pairs = zip(corner_offsets(objective, x), corner_offsets(objective, target), widths)
+    return jnp.stack([jnp.max(jnp.abs(v - u) / jnp.sqrt(u * u + w * w)) for u, v, w in pairs]).max()

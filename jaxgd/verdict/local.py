@@ -1,99 +1,201 @@
 """The cost's second-order model at one point, from its Hessian or its normal equations."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxgd.methods.plan import HANDFUL
+from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.linear import (
+    NUMPY_ALONE,
+    UNROLLED,
+    diagonal,
+    plus_diagonal,
+    times,
+    unit_diagonal,
+)
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import is_tracing
+from jaxgd.verdict.rows import kept
+from jaxgd.verdict.tolerances import (
+    LEAST_CURVATURE,
+    SLACK,
+    WELL_CONDITIONED,
+    lost_curvature,
+    most_variance,
+    per_unit,
+)
 
-WELL_CONDITIONED = 1e8  # times eps: the least eigenvalue at which JᵀJ still gives eight digits
 
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Local:
     """`step` leads to the model's minimum, over the entries that no bound holds.
 
     It leaves out the `doubtful` directions, along which the curvature is negative or lost in
-    rounding; only the cost itself can say what happens there. Each has unit `extent`.
+    rounding; only the cost itself can say what happens there. Each is a row of unit `extent`.
     """
 
-    cost: float
-    gradient: np.ndarray
-    held: np.ndarray
-    hessian_diagonal: np.ndarray
-    step: np.ndarray
-    doubtful: list[np.ndarray] = field(default_factory=list)
-    negative: int = 0  # how many of the doubtful, first in the list, curve down
-    hessian: np.ndarray | None = None
-    root: np.ndarray | None = None  # R with R Rᵀ the inverse curvature, on the other directions
-    rough: bool = False  # the step is only a lower bound on the way left
+    cost: Array
+    gradient: Array
+    held: Array
+    hessian_diagonal: Array
+    step: Array
+    doubtful: Array = ()
+    negative: Array = 0  # how many of the doubtful, first among them, curve down
+    hessian: Array = None
+    root: Array = None  # R with R Rᵀ the inverse curvature on the other directions; JᵀJ's for a fit
+    axes: Array = None  # the same for the whole Hessian: columns along which it is the identity
+    rough: Array = False  # the step is only a lower bound on the way left
+    is_regular: Array = False  # it curves up, well above rounding, in every free direction
 
 
-def _unusable(cost: float, gradient: np.ndarray, held: np.ndarray) -> Local:
-    return Local(cost, gradient, held, np.zeros_like(gradient), np.zeros_like(gradient))
+def without_model(cost: Array, gradient: Array, held: Array) -> Local:
+    return Local(cost, gradient, held, np.zeros(len(held)), np.zeros(len(held)))
 
 
-def is_finite(local: Local) -> bool:
-    return bool(np.isfinite(local.cost) and np.isfinite(local.gradient).all())
+def is_finite(local: Local) -> Array:
+    return abs(local.cost + 0 * local.gradient.sum()) < np.inf
 
 
-def _free_part(objective: Objective, x: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, ...]:
-    held = np.asarray(objective.held(x, gradient))
-    return np.where(held, 0, gradient).astype(float), held
+def inverse_root(matrix: Array) -> Array:
+    """R with Rᵀ matrix R the identity, or NaN unless `matrix` is positive definite."""
+    size = len(matrix)
+    if namespace(matrix) is np:
+        return _numpy_inverse_root(matrix)
+    identity = jnp.eye(size, dtype=matrix.dtype)
+    if size > UNROLLED:
+        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return jax.scipy.linalg.solve_triangular(factor, identity, lower=True).T
+    # Gaussian elimination in plain arithmetic, which vmaps into vector code.
+    rest, columns = identity, []
+    for i in range(size):
+        row = matrix[i] * lax.rsqrt(matrix[i, i])
+        columns.append(rest[:, i] * lax.rsqrt(matrix[i, i]))
+        matrix, rest = matrix - row[:, None] * row, rest - columns[-1][:, None] * row
+    return jnp.stack(columns, 1)
 
 
-def _unit_basis(hessian_diagonal: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """A column for each free entry that has curvature, scaled to unit hessian_diagonal."""
-    live = np.flatnonzero(~held & (hessian_diagonal > 0))
-    basis = np.zeros((len(held), len(live)))
-    basis[live, np.arange(len(live))] = hessian_diagonal[live] ** -0.5
-    return basis
+def _numpy_inverse_root(matrix: np.ndarray) -> np.ndarray:
+    try:
+        factor = np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return matrix * np.nan
+    if len(matrix) <= NUMPY_ALONE:
+        return np.linalg.inv(factor).T
+    from scipy.linalg import lapack
+
+    return lapack.dtrtri(factor.T)[0]
 
 
-def from_hessian(objective: Objective, x: np.ndarray) -> Local:
-    cost, gradient, hessian = objective.derivatives(x)
-    gradient, held = _free_part(objective, x, gradient)
-    if not (np.isfinite(cost) and np.isfinite(gradient).all()):
-        return _unusable(float(cost), gradient, held)
-    hessian = np.where(np.isfinite(hessian), hessian, 0).astype(float)
+def _product(a: Array, b: Array) -> Array:
+    return (a[:, :, None] * b).sum(1) if is_tracing() and len(a) <= UNROLLED else a @ b
+
+
+def _free_part(objective: Objective, x: Array, gradient: Array) -> tuple[Array, Array]:
+    held = objective.held(x, gradient)
+    if objective.bounds is not None:
+        gradient = namespace(gradient).where(held, 0, gradient)
+    return gradient.astype(float), held
+
+
+def _factored(matrix: Array, held: Array) -> tuple[Array, Array, Array]:
+    """The diagonal's size, the root of the inverse, and the scaled inverse's trace if all is well.
+
+    That trace bounds the condition number. It is NaN unless the free part is positive definite.
+    """
+    xp = namespace(matrix)
+    hessian_diagonal = xp.where(held, 0, abs(diagonal(matrix)))
+    scaled, unit = unit_diagonal(matrix, hessian_diagonal, held)
+    root = inverse_root(scaled)
+    variance = (root * root).sum() + 0 / (unit + held).min()
+    return hessian_diagonal, unit[:, None] * root, variance
+
+
+def _free_columns(root: Array, held: Array) -> Array:
+    return root if is_tracing() else root[:, ~held]
+
+
+def from_hessian(objective: Objective, x: Array, guide: Objective | None = None) -> Local:
+    """By Cholesky's factor, so its step stands only if it `is_regular`. If not, see `resolved`.
+
+    The curvature may come from `guide`, a quicker form of the objective.
+    """
+    cost, gradient, hessian = (guide or objective).derivatives(x)
+    if guide is not None:
+        cost, gradient = objective.value_and_grad(x)
+    xp, (gradient, held) = namespace(hessian), _free_part(objective, x, gradient)
+    hessian = xp.where(xp.isfinite(hessian), hessian, 0).astype(float)
     hessian = hessian / 2 + hessian.T / 2
-    hessian_diagonal = np.where(held, 0, np.abs(np.diag(hessian)))
-    # An entry that has no curvature of its own may still be coupled, as in x * y.
-    scales = np.where(
-        hessian_diagonal > 0, hessian_diagonal, np.abs(hessian[:, ~held]).max(1, initial=0)
-    )
-    live = np.flatnonzero(~held & (scales > 0))
-    unit = scales[live] ** -0.5
-    scaled = np.nan_to_num(hessian[np.ix_(live, live)] * unit * unit[:, None])
-    rounding = objective.eps ** (1 if objective.curvature_is_exact else 0.6)
-    rounding *= 16 * (len(live) ** 0.5 + 1)
-    values, directions = _conjugate_directions(scaled, rounding)
-    vectors = np.zeros((len(x), len(live)))
-    vectors[live] = unit[:, None] * directions
-    lost = rounding * np.abs(values).max(initial=0)
-    root = vectors[:, values > lost] / np.sqrt(values[values > lost])
-    down = vectors[:, values < -lost] / np.sqrt(-values[values < -lost])
-    step = -root @ (gradient @ root) - down @ (gradient @ down)
-    doubtful, negative = list(vectors.T[values <= lost]), down.shape[1]
+    hessian_diagonal, root, variance = _factored(hessian, held)
+    lost = lost_curvature(x.size, objective.eps, objective.curvature_is_exact)
+    root = _free_columns(root, held)
     return Local(
-        float(cost), gradient, held, hessian_diagonal, step, doubtful, negative, hessian, root
+        *(cost, gradient, held, hessian_diagonal, -times(root, times(root.T, gradient))),
+        hessian=hessian,
+        root=root,
+        axes=root,
+        is_regular=x.size * variance * lost < 1,
     )
 
 
-def _conjugate_directions(matrix: np.ndarray, rounding: float) -> tuple[np.ndarray, np.ndarray]:
-    """A diagonal D and columns V with Vᵀ matrix V = D. They are eigenvectors if D is in doubt."""
-    if len(matrix) > HANDFUL:  # Cholesky's factor is ten times quicker
-        from scipy.linalg import lapack
+def resolved(objective: Objective, local: Local) -> Local:
+    """The model of any Hessian, by its eigenvectors."""
+    xp, hessian, held = namespace(local.hessian), local.hessian, local.held
+    # An entry that has no curvature of its own may still be coupled, as in x * y.
+    coupling = xp.where(held, 0, abs(hessian)).max(1)
+    scales = xp.where(local.hessian_diagonal > 0, local.hessian_diagonal, coupling)
+    scaled, unit = unit_diagonal(hessian, scales, held)
+    scaled, count = xp.nan_to_num(scaled), (unit > 0).sum()
+    # The entries left out get the largest eigenvalues, so that they mix with no others.
+    values, vectors = xp.linalg.eigh(plus_diagonal(scaled, abs(scaled).sum(1).max() * (unit == 0)))
+    rows, is_real = vectors.T * unit, np.arange(len(unit)) < count
+    lost = lost_curvature(count, objective.eps, objective.curvature_is_exact)
+    lost *= abs(values * is_real).max()
+    whitened = rows / abs(values[:, None]) ** 0.5
+    known, root = (kept(whitened, is_real & (v > lost)) for v in (abs(values), values))
+    return replace(
+        local,
+        step=-(known @ local.gradient) @ known,
+        doubtful=kept(rows, is_real & (values <= lost)),
+        negative=(values < -lost).sum(),
+        root=root.T,
+        axes=root.T,
+    )
 
-        factor, failed = lapack.dpotrf(matrix)
-        inverse, _ = lapack.dtrtri(factor)
-        # The traces of the matrix and of its inverse bound its condition number.
-        if not failed and len(matrix) * np.square(inverse).sum() * rounding < 1:
-            return np.ones(len(matrix)), inverse
-    values, vectors = np.linalg.eigh(matrix)
-    return values, vectors
+
+def _is_curved(objective: LeastSquares) -> bool:
+    """JᵀJ leaves out the curvature of the residuals, and so cannot show a saddle.
+
+    Through a solver that curvature takes seconds to compile, so there it is left to the probes.
+    """
+    is_curved = objective.traits.degree > 1 or objective.loss is not None
+    return is_curved and not objective.traits.inexact
+
+
+def from_gram(objective: LeastSquares, x: Array, guide: Objective | None = None) -> Local:
+    """As `from_hessian`, for a fit. Unless it `is_regular`, see `from_normal_equations`."""
+    cost, gradient, gram = objective.normal_equations(x)
+    xp, (gradient, held) = namespace(gram), _free_part(objective, x, gradient)
+    hessian = gram.astype(float)
+    hessian_diagonal, root, variance = _factored(hessian, held)
+    axes = root = _free_columns(root, held)
+    if _is_curved(objective):
+        exact = (guide or objective).derivatives(x)[2]
+        hessian = xp.where(xp.isfinite(exact), exact, hessian)
+        whitened = _product(root.T, _product(hessian, root))
+        axes = _product(root, inverse_root(whitened + xp.diag(held) if is_tracing() else whitened))
+    step = -times(axes, times(axes.T, gradient))
+    return Local(
+        *(cost, gradient, held, hessian_diagonal, step),
+        hessian=hessian,
+        root=root,
+        axes=axes,
+        is_regular=variance + 0 * step.sum() < most_variance(objective.eps),
+    )
 
 
 def from_normal_equations(
@@ -109,9 +211,9 @@ def from_normal_equations(
     gradient, held = _free_part(objective, x, gradient)
     held = held if given_held is None else given_held
     if not (np.isfinite(cost) and np.isfinite(gradient).all() and np.isfinite(gram).all()):
-        return _unusable(float(cost), gradient + np.diag(gram) * 0, held)
+        return without_model(float(cost), gradient + np.diag(gram) * 0, held)
     hessian_diagonal = np.where(held, 0, np.diag(gram)).astype(float)
-    basis = _unit_basis(hessian_diagonal, held)
+    basis = np.diag(per_unit(hessian_diagonal))[:, hessian_diagonal > 0]
     slopes, gram, rank = gradient @ basis, basis.T @ gram @ basis, basis.shape[1]
     basis, slopes, is_clear = _whitened(basis, slopes, gram, eps)
     if not is_clear:
@@ -123,21 +225,21 @@ def from_normal_equations(
     # The basis now makes the Jacobian orthonormal, so its own singular values are J's inverses.
     scale = np.sqrt(hessian_diagonal)[:, None]
     directions, lengths, rotation = np.linalg.svd(basis * scale, full_matrices=False)
-    known = lengths * 64 * (rank**0.5 + 1) * eps < 1
+    known = lengths * 4 * SLACK * (rank**0.5 + 1) * eps < 1
     root, slopes = (basis @ rotation.T)[:, known], (rotation @ slopes)[known]
-    doubtful = list((directions / np.where(scale > 0, scale, 1)).T[~known])
-    step, negative = -root @ slopes, 0
-    is_curved = objective.traits.degree > 1 or objective.loss is not None
-    if is_clear and rank and is_curved and given_held is None:
-        # JᵀJ leaves out the curvature of the residuals, and so cannot show a saddle.
-        hessian = np.where(np.outer(~held, ~held), objective.derivatives(x)[2], 0)
-        if np.isfinite(whitened := root.T @ hessian @ root).all():
-            values, vectors = np.linalg.eigh(whitened)
-            step = -root @ vectors @ (slopes @ vectors / np.maximum(np.abs(values), 1e-3))
-            down = (root @ vectors).T[values < 0]
-            doubtful = [v / np.linalg.norm(v * scale[:, 0]) for v in down] + doubtful
-            negative = len(down)
-    return Local(float(cost), gradient, held, hessian_diagonal, step, doubtful, negative, root=root)
+    doubtful = (directions / np.where(scale > 0, scale, 1)).T[~known]
+    local = Local(float(cost), gradient, held, hessian_diagonal, -root @ slopes, doubtful)
+    local = replace(local, root=root, axes=root)
+    if not (is_clear and rank and _is_curved(objective) and given_held is None):
+        return local
+    hessian = np.where(np.outer(~held, ~held), objective.derivatives(x)[2], 0)
+    if not np.isfinite(whitened := root.T @ hessian @ root).all():
+        return local
+    values, vectors = np.linalg.eigh(whitened)
+    step = -root @ vectors @ (slopes @ vectors / np.maximum(np.abs(values), LEAST_CURVATURE))
+    down = (root @ vectors).T[values < 0]
+    down /= np.linalg.norm(down * scale.T, axis=1, keepdims=True)
+    return replace(local, step=step, doubtful=np.vstack([down, doubtful]), negative=len(down))
 
 
 def _whitened(

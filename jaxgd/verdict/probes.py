@@ -1,116 +1,121 @@
 """Asks the cost itself what happens along a direction, where its derivatives cannot say."""
 
-import enum
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.linear import inner
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import either, is_tracing, while_loop
 from jaxgd.verdict.local import Local
-from jaxgd.verdict.tolerances import SLACK, cost_noise, extent
+from jaxgd.verdict.tolerances import (
+    FORETOLD,
+    LADDER,
+    MODEL_ERROR,
+    RATIO,
+    SHARE,
+    SLACK,
+    SOLVER_EPS,
+    cost_noise,
+    digits,
+    extent,
+    travelled,
+)
 
-RATIO = 8.0  # between the rungs of a ladder of distances
-LADDER = RATIO ** np.arange(-7, 14)  # from a converged distance to one at which nothing is left
-FAR = 1e30  # a fall that goes on over this many times its first length has no end
 
+class Site(NamedTuple):
+    """The point under test. Samples around it come from `guide`, if there is one."""
 
-class Course(enum.Enum):
-    RISES = enum.auto()
-    LEVEL = enum.auto()  # nothing changes
-    FALLS_AND_TURNS = enum.auto()
-    FALLS_AND_LEVELS = enum.auto()
-    FALLS_FOR_EVER = enum.auto()
-
-
-@dataclass(frozen=True)
-class Probe:
-    course: Course
-    x: np.ndarray  # the lowest point, or where the rise showed
-    length: float
-    change: float
+    objective: Objective
+    x: Array
+    start: Array
+    local: Local
+    guide: Objective | None = None
 
     @property
-    def falls(self) -> bool:
-        return self.course not in (Course.RISES, Course.LEVEL)
+    def eps(self) -> float:
+        return max(self.objective.eps, SOLVER_EPS * self.objective.traits.inexact)
 
-
-@dataclass(frozen=True)
-class Prober:
-    objective: Objective
-    x: np.ndarray
-    local: Local
-    start: np.ndarray
-
-    def cost(self, x: np.ndarray) -> float:
-        if self.objective.is_light:
-            return float(self._with_gradient(x)[0])
-        return float(self.objective.value(x))
-
-    def slope(self, x: np.ndarray, direction: np.ndarray) -> float:
-        return float(self._with_gradient(x)[1] @ direction)
-
-    def _with_gradient(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
-        """By code that is compiled already, unless that does much more than is needed."""
-        objective = self.objective
+    def sample(self, x: Array) -> tuple[Array, Array]:
+        """The cost and the gradient. A fit's come with the guards of its Jacobian."""
+        objective = self.guide or self.objective
         if isinstance(objective, LeastSquares):
-            return objective.normal_equations(x)
-        is_at_hand = objective.is_light and self.local.hessian is not None
-        return objective.derivatives(x) if is_at_hand else objective.value_and_grad(x)
+            return objective.normal_equations(x)[:2]
+        return objective.value_and_grad(x)
 
-    def moved(self, step: np.ndarray) -> np.ndarray:
-        return np.asarray(self.objective.clip((self.x + step).astype(self.x.dtype)))
+    def cost(self, x: Array) -> Array:
+        """By code that is at hand already, unless that does much more than is needed."""
+        if self.objective.is_light and not is_tracing():
+            return self.sample(x)[0]
+        return self.objective.value(x)
 
-    def noise(self, x: np.ndarray) -> float:
-        return float(
-            cost_noise(x, self.local.cost, self.local.hessian_diagonal, self.objective.eps)
+    def moved(self, step: Array) -> Array:
+        return self.objective.clip((self.x + step).astype(self.x.dtype))
+
+    def noise(self, x: Array) -> Array:
+        return cost_noise(x, self.local.cost, self.local.hessian_diagonal, self.eps)
+
+    def shares(self, direction: Array) -> Array:
+        """Which entries take a real part in a direction, or in each of several."""
+        curvature = self.local.hessian_diagonal
+        parts = abs(direction) * (curvature + (curvature == 0)) ** 0.5
+        return parts > SHARE * parts.max(-1, keepdims=True)
+
+
+class Probe(NamedTuple):
+    """Where a ladder ended. If the cost neither `falls` nor `rises`, it is level all the way."""
+
+    length: Array
+    change: Array
+    slope: Array  # along the direction, at that length
+    falls: Array
+    rises: Array
+    is_plain: Array  # the change is beyond any sort of rounding, and no bound has bent the path
+    foretold: Array  # by the gradient at the site
+
+
+def climb(
+    site: Site, direction: Array, first: float = LADDER[0], last: float = LADDER[-1]
+) -> Probe:
+    """Walk out along `direction`, in growing strides, until the cost is clearly higher or lower."""
+    x, local, xp = site.x, site.local, namespace(site.x, direction)
+    first_slope, known_gain = inner(local.gradient, direction), inner(local.gradient, local.step)
+    # Towards a flat minimum at zero, such as x**4 has, each probe finds a little more for ever.
+    near = digits(site.objective.eps) * travelled(x, site.start, local.hessian_diagonal)
+    near = xp.where(site.shares(direction), near, np.inf)
+    # An expanded square, xᵀAx, loses digits far faster than a sum of residuals does.
+    blur = SLACK * site.eps * extent(direction, local.hessian_diagonal) ** 2
+    rounding = SLACK * site.eps * abs(local.cost) + 4 * abs(known_gain)
+
+    def rung(below: Probe) -> Probe:
+        length = below.length * RATIO
+        free = (x + length * direction).astype(x.dtype)
+        point = site.objective.clip(free)
+        cost, gradient = site.sample(point)
+        change, noise = (cost - local.cost).astype(float), site.noise(point)
+        surprise = abs(change - first_slope * length) / abs(change)
+        foretold = surprise < FORETOLD
+        is_clear = abs(change) > noise + blur * length**2 + rounding
+        is_sure = (foretold & below.foretold) | ((surprise < MODEL_ERROR) & (abs(change) > noise))
+        is_sure &= abs(change) > rounding
+        has_left = (xp.maximum(abs(x), abs(point)) > near).any()
+        is_walled = (point == x).all() & (free != x).any()
+        return Probe(
+            length,
+            change,
+            inner(xp.where(direction == 0, 0, gradient), direction),
+            (change < 0) & (is_clear | is_sure) & has_left,
+            ~(change <= noise) | is_walled,
+            is_clear & (point == free).all(),
+            foretold,
         )
 
-    def climb(self, direction: np.ndarray, lengths: np.ndarray = LADDER) -> Probe:
-        """Walk out along `direction` until the cost is clearly higher or lower."""
-        local, eps = self.local, self.objective.eps
-        slope, known_gain = local.gradient @ direction, abs(local.gradient @ local.step)
-        for length in lengths:
-            x = self.moved(length * direction)
-            change, noise = self.cost(x) - local.cost, self.noise(x)
-            # An expanded square, xᵀAx, loses digits far faster than a sum of residuals does. A
-            # change that small counts only if the gradient foretold it.
-            blur = SLACK * eps * extent(x - self.x, local.hessian_diagonal) ** 2 + 4 * known_gain
-            foretold = abs(change - slope * length) < abs(change) / 2
-            if change < -noise - (0 if foretold else blur):
-                return self.follow(direction, length, change)
-            if not change <= noise or (length == lengths[-1] and np.array_equal(x, self.x)):
-                return Probe(Course.RISES, x, length, change)
-        return Probe(Course.LEVEL, self.x, 0, 0)
+    def is_open(probe: Probe) -> Array:
+        return ~(probe.falls | probe.rises) & (probe.length < last) & direction.any()
 
-    def follow(self, direction: np.ndarray, length: float, change: float) -> Probe:
-        """Go on down from a point `length` out, where the cost differs by `change`."""
-        best, first, last_fall = self.moved(length * direction), length, -change
-        while length < FAR * first and change > -np.inf:
-            x = self.moved(RATIO * length * direction)
-            fall = change - (self.cost(x) - self.local.cost)
-            if not fall > SLACK * self.objective.eps * (abs(self.local.cost) + abs(change)):
-                turns = not fall >= 1e-9 * change or np.array_equal(x, best)
-                course = Course.FALLS_AND_TURNS if turns else Course.FALLS_AND_LEVELS
-                return Probe(course, best, length, change)
-            if np.isinf(fall):
-                break
-            fading, last_fall = fall < 0.99 * last_fall, fall
-            best, length, change = x, RATIO * length, change - fall
-            if fading and length >= FAR * first:
-                return Probe(Course.FALLS_AND_LEVELS, best, length, change)
-        return Probe(Course.FALLS_FOR_EVER, best, length, change)
-
-    def is_unread(self, index: int) -> bool:
-        """Whether an entry is never read or is multiplied by zero, and not merely saturated."""
-        if self.objective.traits.calls_out:  # which should not be handed NaN
-            return False
-
-        def cost_with(entry: float) -> float:
-            x = self.x.copy()
-            x[index] = entry
-            return self.cost(np.asarray(self.objective.clip(x)))
-
-        return cost_with(np.nan) == self.local.cost or bool(
-            np.isnan(cost_with(np.inf) + cost_with(-np.inf))
-        )
+    zero, no = np.float64(0), np.False_
+    start = Probe(np.float64(first / RATIO), zero, zero, no, no, no, no)
+    probe = while_loop(is_open, rung, start)
+    return either(direction.any(), probe, start)

@@ -1,0 +1,150 @@
+"""A whole run under a trace, for `argmin`: the stages, the verdict and the restarts."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.descent import loop
+from jaxgd.descent.stages import schedule
+from jaxgd.inputs.arrays import Array
+from jaxgd.methods.contract import Method, State
+from jaxgd.methods.plan import Stage
+from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import either, once_if, while_loop
+from jaxgd.verdict.finding import Kind
+from jaxgd.verdict.traced import Ruling, rule
+
+ROUND = 256  # steps between verdicts, for a method that does not know when it is done
+
+
+class Outcome(NamedTuple):
+    """`x` is the minimum, or else the lowest point that was met."""
+
+    x: Array
+    converged: Array
+    is_smooth: Array  # a minimum that has a derivative
+    steps: Array
+
+
+class _Best(NamedTuple):
+    x: Array
+    cost: Array
+
+    def beside(self, x: Array, cost: Array) -> "_Best":
+        return either(cost < self.cost, _Best(x, cost.astype(float)), self)
+
+
+class _Turn(NamedTuple):
+    """Where a method stopped."""
+
+    x: Array
+    done: Array
+    has_proof: Array
+    steps: Array
+
+
+class _Run(NamedTuple):
+    x: Array
+    stage: Array
+    jumps: Array
+    best: _Best
+    outcome: Outcome
+
+
+def run_plan(
+    objective: Objective, fast: Objective | None, plan: Sequence[Stage], start: Array, budget: Array
+) -> Outcome:
+    """Steps are taken on `fast`, if there is one. The verdict is on `objective`."""
+    best = _Best(start, np.float64(np.inf)).beside(start, objective.value(start))
+    outcome = Outcome(start, np.False_, np.False_, np.int32(0))
+    if not plan[0].method.adaptive:
+        best, outcome = _in_rounds(objective, *plan[0], start, budget, best, outcome)
+    else:
+        best, outcome = _in_stages(objective, fast, plan, start, budget, best, outcome)
+    return outcome._replace(x=either(outcome.converged, outcome.x, best.x))
+
+
+def _in_stages(
+    objective: Objective,
+    fast: Objective | None,
+    plan: Sequence[Stage],
+    start: Array,
+    budget: Array,
+    best: _Best,
+    outcome: Outcome,
+) -> tuple[_Best, Outcome]:
+    stages, last = [(fast or objective, stage) for stage in plan], len(plan) - 1
+    if fast is not None:  # a failure there may be the fault of the rewrites
+        stages.append((objective, max(plan, key=lambda stage: stage.limit)))
+
+    def turn(run: _Run) -> _Run:
+        left, end = budget - run.outcome.steps, _Turn(run.x, np.False_, np.False_, np.int32(0))
+        for index, (stepped, (method, limit)) in enumerate(stages):
+            job = stepped, method, run.x, jnp.minimum(left, limit) * (run.stage == index)
+            end = once_if(run.stage == index, lambda _, job=job: _steps(*job), end)  # type: ignore[misc]
+        ruling = rule(objective, end.x, start, fast)
+        proved = ruling._replace(kind=np.int32(Kind.MINIMUM), at_kink=np.True_, better=end.x)
+        ruling = either(end.has_proof, proved, ruling)
+        best = run.best.beside(end.x, ruling.cost)
+        can_jump, has_next = end.done & (ruling.better != end.x).any(), run.stage < last
+        facts = ruling.kind, ruling.left, can_jump, run.jumps, has_next, objective.traits.kinked
+        restarts, goes_on = schedule(*facts)
+
+        outcome = _outcome(ruling, run.outcome.steps + end.steps)
+        retries = ~outcome.converged & (run.stage <= last)
+        stage = either(retries, np.int32(last + 1), np.int32(len(stages)))
+        stage = either(restarts, run.stage, either(goes_on, run.stage + 1, stage))
+        x = either(restarts | (goes_on & (best.cost >= ruling.cost)), ruling.better, best.x)
+        return _Run(x, stage, (run.jumps + 1) * restarts, best, outcome)
+
+    def is_open(run: _Run) -> Array:
+        return (run.stage < len(stages)) & (run.outcome.steps < budget)
+
+    end = while_loop(is_open, turn, _Run(start, np.int32(0), np.int32(0), best, outcome))
+    return end.best, end.outcome
+
+
+def _steps(objective: Objective, method: Method, x: Array, limit: Array) -> _Turn:
+    def run(objective: Objective, method: Method, x: Array, limit: Array) -> _Turn:
+        objective = objective.for_loop()
+        state, steps = loop.until_done(objective, method, loop.init(objective, method, x), limit)
+        return _Turn(state.x, state.done, jnp.asarray(method.has_proof(state)), steps)
+
+    return objective.evaluator.loop(run, objective, method, x, limit)
+
+
+def _outcome(ruling: Ruling, steps: Array) -> Outcome:
+    converged = ruling.kind == Kind.MINIMUM
+    return Outcome(ruling.better, converged, converged & ~ruling.at_kink, steps)
+
+
+def _in_rounds(
+    objective: Objective,
+    method: Method,
+    limit: int,
+    start: Array,
+    budget: Array,
+    best: _Best,
+    outcome: Outcome,
+) -> tuple[_Best, Outcome]:
+    budget = jnp.minimum(budget, limit)
+
+    def step(carry: tuple[State, _Best, Array]) -> tuple[State, _Best, Array]:
+        state, best, steps = carry
+        new, cost = method.step(objective, state)
+        return new, best.beside(state.x, cost), steps + 1
+
+    def one_round(carry: tuple[State, _Best, Outcome]) -> tuple[State, _Best, Outcome]:
+        state, best, outcome = carry
+        due = jnp.minimum(outcome.steps + ROUND, budget)
+        state, best, steps = while_loop(lambda c: c[2] < due, step, (state, best, outcome.steps))
+        ruling = rule(objective, state.x, start)
+        return state, best.beside(state.x, ruling.cost), _outcome(ruling, steps)
+
+    def is_open(carry: tuple[State, Any, Outcome]) -> Array:
+        state, _, outcome = carry
+        return ~outcome.converged & (outcome.steps < budget) & jnp.isfinite(state.x).all()
+
+    return while_loop(is_open, one_round, (loop.init(objective, method, start), best, outcome))[1:]
