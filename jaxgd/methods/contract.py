@@ -24,7 +24,6 @@ class Method:
 
     name: str
     adaptive: ClassVar[bool] = True
-    needs_compiled_init: ClassVar[bool] = True  # False if `init` is only NumPy
 
     def init(self, objective: Any, x: Array) -> State:
         raise NotImplementedError

@@ -11,11 +11,9 @@ import jax
 
 from jaxgd.inputs.arrays import Array, namespace, whole_number
 from jaxgd.methods.contract import Method
-from jaxgd.methods.linear import inner
+from jaxgd.methods.linear import evened, inner
 from jaxgd.methods.secant import SecantMethod
 from jaxgd.runtime.control import either, with_entry
-
-LEEWAY = 3.0  # a diagonal within this factor of uniform is noise, and would only break symmetries
 
 
 class Pairs(NamedTuple):
@@ -55,10 +53,7 @@ class LBFGS(SecantMethod):
         return scaled + corrections @ model.moves
 
     def diagonal(self, model: Pairs) -> Array:
-        xp = namespace(model.diagonal)
-        return xp.minimum(
-            xp.maximum(model.uniform, model.diagonal / LEEWAY), model.diagonal * LEEWAY
-        )
+        return evened(model.diagonal, model.uniform)
 
     def update(
         self, model: Pairs, learnt: Array, moved: Array, change: Array, valid: Array

@@ -1,5 +1,6 @@
 """The line search that every adaptive method shares."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +30,19 @@ class _Bracket(NamedTuple):
 
 
 def line_search(
-    objective: Objective, here: Point, direction: Array, noise: Array, curvature: float
+    objective: Objective,
+    here: Point,
+    direction: Array,
+    noise: Array,
+    curvature: float,
+    is_stranded: Callable[[Array, Array], Array] | None = None,
 ) -> tuple[Point, Array]:
     """A point along `direction`, within bounds, and the step's length; `here` and 0 on failure.
 
     The point meets the weak Wolfe conditions: the cost has fallen, and the slope has flattened to
     `curvature` times the first. These suit kinks, too. Within `noise` the cost cannot show a fall,
-    so there the slope alone decides. A trial that is not finite is simply too long.
+    so there the slope alone decides. A trial that is not finite is simply too long, as is one for
+    which `is_stranded(length, gradient)`.
     """
     xp, number = namespace(here.x, direction), here.x.dtype.type
     first_slope = inner(here.gradient, direction)
@@ -54,6 +61,8 @@ def line_search(
         level = (cost <= here.cost + noise) & (slope <= -0.8 * first_slope)
         fell &= here.cost - cost > noise * (not objective.traits.kinked)
         good = (fell | level) & (cost <= best.cost + noise) & xp.isfinite(cost + slope)
+        if is_stranded is not None:
+            good &= ~is_stranded(length, gradient)
         best = either(good, Point(x, cost, gradient), best)
         low, high = either(good, (length, high), (low, length))
         found = (good & (slope >= curvature * first_slope)) | (high - low <= 1e-3 * low)

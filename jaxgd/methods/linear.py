@@ -12,6 +12,7 @@ from jaxgd.runtime.control import either
 
 SHORT_SUM = 2048  # numbers; XLA may hand a longer sum to a library
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
+LEEWAY = 3.0  # a diagonal within this factor of uniform is noise, and would only break symmetries
 NUMPY_ALONE = 128  # up to here, importing SciPy's triangular solves takes longer than they save
 
 
@@ -116,6 +117,15 @@ def plus_diagonal(matrix: Array, addend: Array) -> Array:
 def clamp(value: Array, low: Array, high: Array) -> Array:
     """`clip` for one number, with NaN taken to `low`. NumPy's own takes ten times as long."""
     return either(value > high, high, either(value > low, value, low))
+
+
+def evened(diagonal: Array, uniform: Array = None) -> Array:
+    """An estimated diagonal, with each entry that is near the `uniform` value set to it."""
+    xp = namespace(diagonal)
+    if uniform is None:
+        logs = xp.log(xp.where(diagonal > 0, diagonal, 1))
+        uniform = xp.exp(logs.sum() / xp.maximum((diagonal > 0).sum().astype(logs.dtype), 1))
+    return xp.minimum(xp.maximum(uniform, diagonal / LEEWAY), diagonal * LEEWAY)
 
 
 def generic(like: Array) -> np.ndarray:

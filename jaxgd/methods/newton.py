@@ -1,5 +1,6 @@
-"""Newton's method, safeguarded: x <- x - length * (H + shift)⁻¹ gradient."""
+"""Newton's method in a trust region: x <- x - length * (H + shift)⁻¹ gradient."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,9 +8,8 @@ import jax
 import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
-from jaxgd.methods.arrival import has_arrived
 from jaxgd.methods.contract import Method, State
-from jaxgd.methods.line_search import Point, downhill, line_search, without
+from jaxgd.methods.line_search import without
 from jaxgd.methods.linear import (
     cholesky,
     diagonal,
@@ -17,101 +17,115 @@ from jaxgd.methods.linear import (
     inner,
     least_shift,
     plus_diagonal,
+    times,
     unit_diagonal,
+)
+from jaxgd.methods.trust_region import (
+    Memory,
+    Model,
+    Proposal,
+    Region,
+    assumed_curvature,
+    first_state,
+    take_step,
 )
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import either, once_if, while_loop
-from jaxgd.verdict.tolerances import cost_noise, extent
 
-WOLFE_CURVATURE = 0.25  # below 1/e and 8/27, so that steps lengthen on an exponential or a quartic
-PATIENCE = 8  # steps in a row with no fall that the cost can show
-FIRST_SHIFT = 1e-2
+__all__ = ["Memory", "Newton", "advance", "dense_model", "newton"]
 
-
-class Memory(NamedTuple):
-    start: Array
-    shift: Array  # the last that was needed, from which the next search starts
-    idle: Array
+SHORT, LONG = 0.8, 1.2  # shares of the radius between which a step counts as reaching it
+MAX_SHIFTS = 40  # to try for one step; a handful is usual
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Newton(Method):
     name = "Newton"
-    needs_compiled_init = False
 
     def init(self, objective: Objective, x: Array) -> State:
-        return State(x, memory=Memory(x, x.dtype.type(FIRST_SHIFT), np.int32(0)))
+        return first_state(x)
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
-        return advance(objective, state)[:2]
+        return take_step(objective, state, dense_model(objective, state.x))[:2]
 
 
 def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
-    """The next state, the cost before the step, and the full Newton step."""
-    x, (start, last_shift, idle), eps = state.x, state.memory, objective.eps
+    """For a cost that changes between steps: the next state, the cost, and the full Newton step."""
+    afresh = state._replace(memory=state.memory._replace(radius=state.x.dtype.type(np.inf)))
+    return take_step(objective, afresh, dense_model(objective, state.x))
+
+
+def dense_model(objective: Objective, x: Array) -> Model:
     cost, gradient, hessian = objective.derivatives(x)
     xp, held = namespace(gradient), objective.held(x, gradient)
     gradient = without(objective, held, gradient)
     hessian = xp.where(xp.isfinite(hessian), hessian, 0)
-    hessian_diagonal = abs(diagonal(hessian))
-    noise = cost_noise(x, cost, hessian_diagonal, eps)
+    scales = hessian_diagonal = abs(diagonal(hessian))
+    if xp is not np or not hessian_diagonal.all():
+        assumed = assumed_curvature(x, gradient, hessian_diagonal)
+        hessian, scales = plus_diagonal(hessian, assumed), hessian_diagonal + assumed
+        # With no slope either, only its coupling to others gives a parameter's units.
+        scales = xp.where(scales > 0, scales, abs(hessian).max(1))
+    solve = functools.partial(_solve, hessian, scales, objective.eps)
+    product = functools.partial(times, hessian)
+    return Model(cost, gradient, held, hessian_diagonal, scales, product, solve)
 
-    # Where there is no curvature, assume enough to move a parameter by its own size.
-    assumed = xp.where(hessian_diagonal > 0, 0, abs(gradient) / xp.where(x == 0, 1, abs(x)))
-    hessian = plus_diagonal(hessian, assumed)
-    # With no slope either, only its coupling to others gives a parameter's units.
-    scales = xp.where(
-        hessian_diagonal + assumed > 0, hessian_diagonal + assumed, abs(hessian).max(1)
-    )
-    scaled, unit = unit_diagonal(hessian, scales, held)
-    step, shift = _shifted_solve(scaled, -gradient * unit, last_shift, eps)
-    gain, travelled = -inner(gradient * unit, step), extent(x - start, hessian_diagonal)
+
+class _Search(NamedTuple):
+    shift: Array  # the next to try
+    low: Array  # the largest that was too small
+    high: Array  # the smallest that was enough, which gave `step`
+    step: Array
+    tries: Array
+
+
+def _solve(
+    hessian: Array, scales: Array, eps: float, gradient: Array, held: Array, region: Region
+) -> Proposal:
+    """Moré and Sorensen's search for the shift at which the step just reaches the radius."""
+    xp, number, radius = namespace(gradient), gradient.dtype.type, region.radius
+    matrix, unit = unit_diagonal(hessian, scales, held)
+    matrix, b = plus_diagonal(matrix, least_shift(len(unit), eps)), -gradient * unit
+    weights = region.weights * unit * unit
+
+    def attempt(search: _Search) -> _Search:
+        shift, low, high, best, tries = search
+        solve, definite = cholesky(plus_diagonal(matrix, shift * weights))
+        step = solve(b)
+        length = inner(weights * step, step) ** 0.5
+        fits = definite & ((length <= LONG * radius) | (region.is_open & (shift == 0)))
+        low, high, best = either(fits, (low, shift, step), (shift, high, best))
+        found = fits & ((length >= SHORT * radius) | (high <= 2 * low))
+        if xp is np and found:
+            return _Search(shift, low, high, best, np.int32(MAX_SHIFTS))
+        # Newton's method on 1 / length, which is nearly linear in the shift.
+        slope = inner(weights * step, solve(weights * step))
+        guess = either(definite, shift + (length / radius - 1) * length**2 / slope, region.shift)
+        between = xp.maximum((low * high) ** 0.5, low + 1e-3 * (high - low))
+        between = either(high > 2 * low, between, high)
+        shift = either((low < guess) & (guess < high), guess, between)
+        return _Search(shift, low, high, best, either(found, np.int32(MAX_SHIFTS), tries + 1))
+
+    enough = inner(b, b) ** 0.5 / radius + abs(matrix).sum(1).max()  # by Gershgorin's theorem
+    start = _Search(number(0), number(0), enough, b * 0, np.int32(0))
+    _, _, shift, step, _ = while_loop(lambda search: search.tries < MAX_SHIFTS, attempt, start)
+    spare = radius - inner(weights * step, step) ** 0.5
+    is_short = spare > (1 - SHORT) * radius
 
     def off_the_ridge(step: Array) -> Array:
-        escape = _most_negative(scaled, shift)
-        reach = xp.maximum(abs(cost) ** 0.5, travelled)
-        sign = xp.where(inner(gradient * unit, escape) > 0, -1, 1)
-        return step + (escape * sign * (reach + (reach == 0))).astype(step.dtype)
+        """Two inverse iterations lean a vector to the most negative curvature."""
+        solve, _ = cholesky(plus_diagonal(matrix, shift * weights))
+        way = solve(weights * solve(weights * generic(b)))
+        way = way / inner(weights * way, way) ** 0.5
+        curves_down = inner(way, times(matrix, way)) < -(eps**0.5) * inner(way, way)
+        return either(curves_down, step + way * either(inner(b, way) < 0, -spare, spare), step)
 
     # On a ridge of symmetry the gradient leads to the saddle and never off it.
-    at_saddle = (shift > eps**0.5) & (gain <= noise + 1e-6 * travelled**2)
-    direction = downhill(objective, x, unit * once_if(at_saddle, off_the_ridge, step))
-
-    new, length = line_search(
-        objective, Point(x, cost, gradient), direction, noise, WOLFE_CURVATURE
-    )
-    arrived = has_arrived(x, direction, cost, hessian_diagonal, start, eps, 0.1)
-    idle = either(new.cost < cost - noise, np.int32(0), idle + 1)
-    done = arrived | (length == 0) | (idle >= PATIENCE)
-    shift = either(shift > least_shift(x.size, eps), shift, last_shift)
-    return State(new.x, done, Memory(start, shift, idle)), cost, direction
-
-
-def _shifted_solve(matrix: Array, b: Array, last: Array, eps: float) -> tuple[Array, Array]:
-    """Solve with about the least shift that makes `matrix` positive definite. Also gives that."""
-    xp, number = namespace(b), b.dtype.type
-
-    def attempt(previous: tuple[Array, ...]) -> tuple[Array, ...]:
-        shift = previous[0]
-        shift = either(
-            shift < 0, number(least_shift(len(b), eps)), xp.maximum(4 * shift, last / 16)
-        )
-        solve, definite = cholesky(plus_diagonal(matrix, shift))
-        return shift, definite | ~xp.isfinite(shift), solve(b)
-
-    start = (number(-1), np.False_, b)
-    shift, _, step = while_loop(lambda tried: ~tried[1], attempt, start)
-    return step, shift
-
-
-def _most_negative(matrix: Array, shift: Array) -> Array:
-    """A unit vector that leans to the most negative curvature, by two inverse iterations."""
-    solve, _ = cholesky(plus_diagonal(matrix, shift))
-    vector = solve(solve(generic(matrix[0])))
-    return vector / inner(vector, vector) ** 0.5
+    step = once_if(is_short & (shift > 0), off_the_ridge, step)
+    return Proposal(unit * step, shift, (shift > 0) & ~is_short)
 
 
 def newton() -> Method:
-    """Newton's method with a line search: a handful of steps, for up to some hundred parameters."""
+    """Newton's method in a trust region: a handful of steps, for up to some hundred parameters."""
     return Newton()

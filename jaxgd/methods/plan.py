@@ -13,6 +13,7 @@ from jaxgd.methods.lbfgs import LBFGS
 from jaxgd.methods.newton import Newton
 from jaxgd.methods.optax_method import from_optax, is_optimiser
 from jaxgd.methods.smoothing import Smoothing
+from jaxgd.methods.truncated_newton import TruncatedNewton
 from jaxgd.problem.objective import Objective
 
 MAX_NEWTON_PARAMETERS = 128  # above this a Hessian costs more than the steps that it saves
@@ -37,7 +38,10 @@ def default_plan(objective: Objective) -> list[Stage]:
     # A pair costs each step a few passes over the parameters, which only a heavy cost dwarfs.
     limited = LBFGS(int(np.clip(traits.work // (4 * size), *PAIRS)))
     if size > MAX_FALLBACK_PARAMETERS:
-        return plan(limited)
+        if traits.kinked:
+            return plan(limited)
+        # L-BFGS crawls where the cost is ill-conditioned, and Newton where it is far from convex.
+        return [Stage(limited, 500), Stage(TruncatedNewton(), 200), *plan(limited)]
     if not traits.kinked:
         is_cheap = size <= MAX_NEWTON_PARAMETERS and size * traits.work <= CHEAP_HESSIAN
         if not is_cheap and size > SEVERAL and traits.work >= size**2 and objective.bounds is None:
@@ -46,7 +50,7 @@ def default_plan(objective: Objective) -> list[Stage]:
             return [*first, Stage(BFGSFromHessian(), 40 + 2 * gradients), Stage(Newton(), 5000)]
         if is_cheap or size <= HANDFUL:
             return plan(Newton())
-        return [Stage(limited, 20 * size), Stage(Newton(), 500)]
+        return [Stage(limited, 5 * size), Stage(Newton(), 500)]
     # A smooth method crawls along a kink, but the minimum may well lie away from all of them.
     first = [Stage(Newton(), 30) if size <= MAX_NEWTON_PARAMETERS else Stage(limited, 500)]
     rounded = [Stage(Smoothing(), 300)] if traits.corners and objective.formula is None else []

@@ -1,0 +1,62 @@
+"""Costs on which a plain Newton or L-BFGS crawls, leaps or strands."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from pytest import approx
+
+import jaxgd
+from tests import nist
+
+
+def test_a_pendulum_is_swung_up_with_bounded_torques():
+    def advance(state, torque):
+        angle, speed = state
+        speed += 0.05 * (torque - 9.81 * jnp.sin(angle) - 0.1 * speed)
+        return (angle + 0.05 * speed, speed), None
+
+    def cost(torques):
+        (angle, speed), _ = jax.lax.scan(advance, (0.0, 0.0), torques)
+        return 0.01 * jnp.sum(torques**2) + 100 * ((angle - jnp.pi) ** 2 + speed**2)
+
+    run = jaxgd.minimize(cost, np.full(100, 0.1), bounds=(-4, 4))
+    assert run.converged
+    assert run.cost == approx(4.67862, abs=1e-5)  # as SciPy's L-BFGS-B finds
+
+
+def test_no_atom_is_thrown_from_a_cluster():
+    first, second = np.triu_indices(13, 1)
+
+    def energy(atoms):
+        sixth = jnp.sum((atoms[first] - atoms[second]) ** 2, 1) ** -3
+        return 4 * jnp.sum(sixth * sixth - sixth)
+
+    for start in np.random.default_rng(0).uniform(-1.2, 1.2, (12, 13, 3)):
+        run = jaxgd.minimize(energy, start)
+        assert run.converged
+        assert np.ptp(run.params, axis=0).max() < 6
+
+
+@pytest.mark.skipif(not nist.FOLDER.exists(), reason="needs ../shared/nist")
+@pytest.mark.parametrize("name", ["MGH10", "MGH17", "BoxBOD"])
+def test_a_rate_is_not_stranded_on_a_plateau(name):
+    data, model = nist.read(name), nist.NONLINEAR[name]
+
+    def cost(p):
+        return jnp.sum((model(data.x, *p) - data.y) ** 2)
+
+    run = jaxgd.minimize(cost, data.starts[0])
+    assert run.converged
+    assert run.cost == approx(float(cost(data.params)))
+
+
+def test_a_long_chain_of_springs_is_solved_by_products_with_the_hessian():
+    """Its condition number is 4e6. By hand, the minimum is a straight line."""
+
+    def energy(p):
+        return jnp.sum(jnp.diff(p, prepend=1.0, append=2.0) ** 2)
+
+    run = jaxgd.minimize(energy, np.zeros(3000))
+    assert (run.converged, run.method) == (True, "L-BFGS, then truncated Newton")
+    assert run.params == approx(np.linspace(1, 2, 3002)[1:-1], rel=1e-5)
