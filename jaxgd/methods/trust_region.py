@@ -131,7 +131,9 @@ def _region(x: Array, old: Memory, model: Model, scales: Array, size: Array) -> 
     return Region(xp.maximum(scales, leash), radius, is_open, old.shift, old.accuracy)
 
 
-def _plateau_test(gradient: Array, step: Array, image: Array, noise: Array) -> Callable[[Array, Array], Array]:
+def _plateau_test(
+    gradient: Array, step: Array, image: Array, noise: Array
+) -> Callable[[Array, Array], Array]:
     """A leap onto a plateau may lower the cost, but there is no way back from one."""
     xp, slopes = namespace(gradient), abs(gradient)
     matters = slopes * abs(step) > noise

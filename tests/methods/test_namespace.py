@@ -11,7 +11,14 @@ from jaxgd.methods.bfgs import BFGSFromHessian
 from jaxgd.methods.truncated_newton import TruncatedNewton
 from jaxgd.problem.problem import build_problem
 
-METHODS = [jaxgd.newton(), jaxgd.bfgs(), jaxgd.lbfgs(), jaxgd.gradient_descent(), BFGSFromHessian(), TruncatedNewton()]
+METHODS = [
+    jaxgd.newton(),
+    jaxgd.bfgs(),
+    jaxgd.lbfgs(),
+    jaxgd.gradient_descent(),
+    BFGSFromHessian(),
+    TruncatedNewton(),
+]
 
 
 def cost(p):
