@@ -125,7 +125,7 @@ class _Sheet:
         if op.name in ELEMENTWISE:
             each = functools.partial(self._elementwise, op)
             return [np.vectorize(each, [int])(*map(self.table, op.inputs))]
-        if op.name in REDUCTIONS:
+        if op.name in REDUCTIONS and jnp.issubdtype(avals[op.outputs[0]].dtype, jnp.floating):
             axes = op.params["axes"]
             over_rows = row_axis(avals[op.inputs[0]], self.rows) in axes
             return [self._reduced(op.name, self.table(op.inputs[0]), axes, over_rows)]

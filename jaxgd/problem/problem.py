@@ -86,7 +86,7 @@ def problem_from(
     box = read_bounds(bounds, layout)
     sharding = devices.sharding_of(function.data, device)
     function = devices.place(function, sharding)
-    refuse_out_of_range(function, sharding)
+    refuse_out_of_range(function)
     objective = kind(function, box, layout, traits_of(function.program, leaves), sharding)
     return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxgd.program.degree import LINEAR, LINEAR_IN, PRODUCTS
 from jaxgd.program.libraries import has_fixed_rule
-from jaxgd.program.program import Program, nested, trace
+from jaxgd.program.program import Program, nested, trace, usual_promotion
 from jaxgd.program.rows import ELEMENTWISE, REDUCING
 
 PLAIN = {*ELEMENTWISE, *REDUCING, *LINEAR, *LINEAR_IN, *PRODUCTS, "iota", "argmax", "argmin"}
@@ -71,7 +71,8 @@ class Modes:
 
         shapes = self._program.input_shapes()
         try:
-            program, _, _ = trace(transformed, shapes[: self._leaves], shapes[self._leaves :])
+            with usual_promotion():
+                program, _, _ = trace(transformed, shapes[: self._leaves], shapes[self._leaves :])
         except Exception:  # a rule may raise anything
             return False
         return "custom_lin" not in program.names  # which would raise only when it is compiled

@@ -4,6 +4,7 @@ Two traces of the same form give equal programs, whatever their data. So the cos
 afresh on every call, which is never stale, and still be compiled only once.
 """
 
+import contextlib
 import enum
 import functools
 import math
@@ -168,6 +169,13 @@ def trace(
     # A fresh wrapper, since make_jaxpr caches on the function and would miss a changed global.
     jaxpr, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
     return *_flatten(jaxpr, CALLS if keep_rules else CALLS | CUSTOM_RULES), shapes
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """For our own code, in case the user has made JAX's promotion strict."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def flattened(jaxpr: Any) -> Program:

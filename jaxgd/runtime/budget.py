@@ -10,12 +10,14 @@ import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from jaxgd.runtime import forks
 from jaxgd.runtime.cache import MAX_COMPILED
 
 # Microseconds, as measured on one CPU core. Only their ratios matter.
 FUNCTION_COMPILE, FUNCTION_COMPILE_PER_OP = 40_000, 500
 LOOP_COMPILE, LOOP_COMPILE_PER_OP = 100_000, 3000  # for each operation of the cost, before autodiff
 TURN, TURN_PER_NUMBER = 30, 2e-3  # what a turn of a loop loses by running from Python
+SQUARED_FROM = 2000  # operations; XLA's time for a longer program grows as its square
 MOST_OPS = 50  # a longer cost is compiled by itself, so that its length no longer slows the loop
 
 forced: bool | None = None  # for tests: True runs all that it can from Python, and False nothing
@@ -30,8 +32,8 @@ class Account:
 
     def affordable(self, ahead: float) -> int:
         """How many more goes to take from Python, with about so many `ahead`. Once 0, always 0."""
-        if forced is not None:
-            return sys.maxsize * forced
+        if forced is not None or forks.has_lost_threads:
+            return 0 if forced is False else sys.maxsize
         if self.price * ahead >= self.balance:
             self.balance = 0
             return 0
@@ -41,8 +43,12 @@ class Account:
         self.balance -= self.price * goes
 
 
+def _bulk(operations: int) -> float:
+    return operations * (1 + operations / SQUARED_FROM)
+
+
 def function_account(operations: int, price: float) -> Account:
-    return Account(FUNCTION_COMPILE + FUNCTION_COMPILE_PER_OP * operations, price)
+    return Account(FUNCTION_COMPILE + FUNCTION_COMPILE_PER_OP * _bulk(operations), price)
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
@@ -52,4 +58,6 @@ def loop_account(key: Hashable, operations: int, work: int, weight: float) -> Ac
     A turn is `weight` times one of plain descent. Its code grows more slowly than that.
     """
     price = weight * (TURN + min(operations, MOST_OPS) + TURN_PER_NUMBER * work)
-    return Account(weight**0.5 * (LOOP_COMPILE + LOOP_COMPILE_PER_OP * operations), price)
+    return Account(
+        weight**0.5 * (LOOP_COMPILE + LOOP_COMPILE_PER_OP * _bulk(10 * operations) / 10), price
+    )

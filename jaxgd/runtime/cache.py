@@ -6,6 +6,9 @@ from typing import Any
 
 import jax
 
+from jaxgd.program.program import usual_promotion
+from jaxgd.runtime.forks import refuse_if_forked
+
 MAX_COMPILED = 256  # about 60 different costs; an executable takes a few megabytes
 
 
@@ -20,6 +23,7 @@ def run_compiled(
 
     `function` must be defined at the top of a module, since it is part of the key.
     """
+    refuse_if_forked()
     leaves, treedef = jax.tree.flatten(arguments)
     return _jitted(function, treedef, sharding, options, tuple(static.items()))(*leaves)
 
@@ -33,7 +37,8 @@ def _jitted(
     static: tuple[tuple[str, Any], ...],
 ) -> Callable[..., Any]:
     def on_leaves(*leaves: Any) -> Any:
-        with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        precision = None if jax.default_backend() == "cpu" else "highest"
+        with jax.default_matmul_precision(precision), usual_promotion():
             return function(*treedef.unflatten(leaves), **dict(static))
 
     on_leaves.__name__ = function.__name__

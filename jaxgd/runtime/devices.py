@@ -11,11 +11,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import Array, to_array
+from jaxgd.runtime import forks
 
 # Where results live: None for JAX's default device, else one device or a whole mesh.
 OptionalSharding = Sharding | None
 
-SMALL_BYTES = 4096  # a CPU copies this much on every call faster than it can be placed once
+SMALL_BYTES = 2**17  # a CPU copies this much on a few calls faster than it can be placed once
 HUGE_BYTES = 2**25  # from here on, malloc maps fresh memory for each array
 ALIGNMENT = 64  # bytes
 
@@ -109,6 +110,8 @@ def describe(sharding: OptionalSharding) -> str:
 
 def place(tree: Any, sharding: OptionalSharding) -> Any:
     """Move arrays to their device once, ahead of all the calls that read them."""
+    if forks.has_lost_threads:
+        return tree
     small = SMALL_BYTES if sharding is None and on_cpu(sharding) else 0
 
     def move(array: Any) -> Any:

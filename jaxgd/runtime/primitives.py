@@ -1,7 +1,7 @@
 """JAX's primitives in NumPy. Each rule takes the parameters and the avals, and gives a function.
 
-A rule gives None where the two might differ, as they do in integer division. The program is then
-compiled, as is one with a primitive that is not here.
+A rule gives None where the two might differ, as in a cast of a float to an integer. The program
+is then compiled, as is one with a primitive that is not here.
 """
 
 import functools
@@ -67,6 +67,8 @@ def in_numpy(name: str, params: dict[str, Any], inputs: Sequence[Any], out: Any)
         return None
     if name in ON_ANY:
         return ON_ANY[name]
+    if name in ("div", "rem") and out.dtype.kind in "iu":
+        return functools.partial(_divided, name == "rem")
     if name in ON_FLOATS:
         return ON_FLOATS[name] if inputs[0].dtype.kind == "f" else None
     if name in REDUCTIONS:
@@ -84,6 +86,12 @@ def in_numpy(name: str, params: dict[str, Any], inputs: Sequence[Any], out: Any)
 def _running(ufunc: np.ufunc, axis: int, reverse: bool, dtype: np.dtype) -> Function:
     order = (slice(None),) * axis + (slice(None, None, -1 if reverse else 1),)
     return lambda x: ufunc.accumulate(x[order], axis, dtype)[order]
+
+
+def _divided(wants_rest: bool, x: Any, y: Any) -> Any:
+    """Towards zero. By zero, XLA leaves x as the rest, and sets every bit of the quotient."""
+    rest = np.where(y == 0, x, np.fmod(x, y))
+    return rest if wants_rest else np.where(y == 0, ~np.zeros_like(rest), (x - rest) // y)
 
 
 def _power(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.program.program import Program, trace
+from jaxgd.program.program import Program, trace, usual_promotion
 from jaxgd.runtime import budget
 from jaxgd.runtime.cache import MAX_COMPILED, run_compiled
 from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
@@ -101,6 +101,7 @@ def _plan(
     *static: tuple[str, Any],
 ) -> _Plan | None:
     try:
-        return _Plan(lambda *a: function(*treedef.unflatten(a), **dict(static)), avals, fixed)
+        with usual_promotion():
+            return _Plan(lambda *a: function(*treedef.unflatten(a), **dict(static)), avals, fixed)
     except Unsupported:
         return None
