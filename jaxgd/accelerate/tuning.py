@@ -16,7 +16,7 @@ from jaxgd.accelerate.invariants import Hoisting, in_two
 from jaxgd.accelerate.kernels import IS_OLD_XLA, run_ops
 from jaxgd.inputs.arrays import Array
 from jaxgd.problem.objective import Objective
-from jaxgd.program.program import Program, trace
+from jaxgd.program.program import Program, trace, without_repeats
 from jaxgd.program.rows import COMPARING, OVER_ROWS, kind_of
 from jaxgd.runtime import devices
 from jaxgd.runtime.cache import MAX_COMPILED
@@ -53,6 +53,7 @@ class Tuned(Hoisting):
 
     def evaluate(self, objective: Any, function: Callable[..., Any], *arguments: Any) -> Any:
         program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
+        program = without_repeats(program)
         inputs, rows = [*jax.tree.leaves(arguments), *closed_over], self.rows
         length = rows.length or _longest_axis(program)
         if self.may_reorder and is_narrow(program, length) and not _has_matrix(program, rows):

@@ -247,6 +247,12 @@ class Descent:
     def stop(self) -> None:
         self.ending = Status.STOPPED
 
+    def fail_at(self, x: np.ndarray) -> None:
+        """The cost or its gradient is not finite at `x`. If that is the start, no step stands."""
+        self.fault = x
+        if self.failed_at_start:
+            self.run_state.position = Position(self.method_state, 0)
+
     def return_to(self, x: np.ndarray, rule: Rule) -> None:
         """End with an earlier point as the result. A resumed run goes on from the last."""
         self.finding = self.examine(x, thorough=False)

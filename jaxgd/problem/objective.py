@@ -19,7 +19,7 @@ from jaxgd.program.modes import Modes, modes_of
 from jaxgd.program.program import Traced
 from jaxgd.program.traits import Traits
 from jaxgd.runtime import budget
-from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.cache import replayed, run_compiled
 from jaxgd.runtime.control import is_tracing
 from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
 from jaxgd.runtime.run import Runner
@@ -46,6 +46,11 @@ class Objective:
         return self.function(*self.layout.leaves(x))[0]
 
     def plain_value_and_grad(self, x: Array) -> tuple[Array, Array]:
+        if not self.modes.is_plain:  # its rules may close over the values of one trace
+            return self._value_and_grad(x)
+        return replayed(type(self)._value_and_grad, self.reference, x)
+
+    def _value_and_grad(self, x: Array) -> tuple[Array, Array]:
         if self.formula is not None:
             return self.plain_value(x), self.formula(*self.layout.leaves(x))[0]
         if not self.modes.reverse:
@@ -127,14 +132,15 @@ class Objective:
         return self._linearised(x)[2]
 
     def _hessian_times(self, x: Array, v: Array) -> Array:
-        return self._linearised(x)[2](v)
+        return self._linearised(x, is_reused=False)[2](v)
 
     def derivatives(self, x: Array) -> tuple[Array, Array, Array]:
         """The cost, its gradient and its Hessian."""
         return self.evaluate(Objective._derivatives, x)
 
     def _derivatives(self, x: Array) -> tuple[Array, Array, Array]:
-        cost, gradient, times = self._linearised(x)
+        is_split = x.size * self.traits.widest > BATCH_NUMBERS
+        cost, gradient, times = self._linearised(x, is_reused=is_split)
         if x.size > UNROLLED or not self.curvature_is_exact:
             return cost, gradient, self.along(times, jnp.eye(x.size, dtype=x.dtype))
         # With constants for directions, and by symmetry, much need not be computed.
@@ -150,14 +156,22 @@ class Objective:
             return jax.vmap(function)(directions)
         return lax.map(function, directions, batch_size=at_once)
 
-    def _linearised(self, x: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
+    def _linearised(
+        self, x: Array, is_reused: bool = True
+    ) -> tuple[Array, Array, Callable[[Array], Array]]:
+        """The cost, its gradient, and the Hessian's product with a vector."""
         if not self.curvature_is_exact:
             return *self.plain_value_and_grad(x), lambda v: self._difference_of_gradients(x, v)
         if not self.modes.forward_over_gradient:
             gradient, times, cost = jax.vjp(self._gradient_and_value, x, has_aux=True)
             return cost, gradient, lambda v: times(v)[0]
+        if self.modes.is_plain and not is_reused:  # which is much the quicker to trace
+            return *self.plain_value_and_grad(x), functools.partial(self._pushed, x)
         gradient, times, cost = jax.linearize(self._gradient_and_value, x, has_aux=True)
         return cost, gradient, times
+
+    def _pushed(self, x: Array, v: Array) -> Array:
+        return jax.jvp(lambda x: self.plain_value_and_grad(x)[1], (x,), (v,))[1]
 
     def _gradient_and_value(self, x: Array) -> tuple[Array, Array]:
         return self.plain_value_and_grad(x)[::-1]

@@ -27,7 +27,7 @@ class Modes:
     """Of a program whose first `leaves` inputs are the parameters."""
 
     def __init__(self, program: Program, leaves: int) -> None:
-        self._program, self._leaves, self._is_plain = program, leaves, _is_plain(program)
+        self._program, self._leaves, self.is_plain = program, leaves, _is_plain(program)
 
     @functools.cached_property
     def reverse(self) -> bool:
@@ -63,7 +63,7 @@ class Modes:
         return jax.grad(function) if self.reverse else _pushed(function)
 
     def _works(self, transform: Callable[[Function], Function]) -> bool:
-        if self._is_plain:
+        if self.is_plain:
             return True
 
         def transformed(params: list[Any], data: list[Any]) -> Any:

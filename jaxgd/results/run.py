@@ -25,6 +25,7 @@ class Status(enum.StrEnum):
     SADDLE = "saddle"
     PLATEAU = "plateau"
     UNBOUNDED = "unbounded"
+    INFEASIBLE = "infeasible"
     INTERRUPTED = "interrupted"
 
     @property

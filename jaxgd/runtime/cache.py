@@ -1,12 +1,13 @@
 """The compile cache. It is bounded, and its keys hold programs and shapes, never data."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxgd.program.program import usual_promotion
+from jaxgd.program.program import Program, trace, usual_promotion, without_repeats
 from jaxgd.runtime.forks import refuse_if_forked
 
 MAX_COMPILED = 256  # about 60 different costs; an executable takes a few megabytes
@@ -26,6 +27,30 @@ def run_compiled(
     refuse_if_forked()
     leaves, treedef = jax.tree.flatten(arguments)
     return _jitted(function, treedef, sharding, options, tuple(static.items()))(*leaves)
+
+
+def replayed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)` under a trace, from a program that is traced only once.
+
+    Reverse-mode autodiff takes ten times as long as replaying what it gave.
+    """
+    leaves, treedef = jax.tree.flatten(arguments)
+    program, constants, results = _traced(function, treedef, tuple(map(shape_of, leaves)))
+    return results.unflatten(program(*leaves, *constants))
+
+
+def shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    aval = jax.typeof(array)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def _traced(
+    function: Callable[..., Any], treedef: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]
+) -> tuple[Program, list[Any], Any]:
+    with usual_promotion():
+        program, constants, results = trace(lambda *a: function(*treedef.unflatten(a)), *shapes)
+    return without_repeats(program), copy.deepcopy(constants), jax.tree.structure(results)
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
