@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from jaxgd.descent import loop
+from jaxgd.descent.auxiliary import Auxiliary
 from jaxgd.descent.draws import Draws, Stochastic
+from jaxgd.descent.history import Record
 from jaxgd.descent.stages import examined, next_move
 from jaxgd.descent.state import Position, RunState
 from jaxgd.descent.stopping import Rule, Stretch, first_true
@@ -47,11 +49,15 @@ class Descent:
         steps: int | None,
         rules: Sequence[Rule] = (),
         seed: int = 0,
+        auxiliary: Auxiliary | None = None,
     ) -> None:
         self.judged, self.stepped, self.plan, self._rules = judged, stepped, plan, rules
         self.draws = Draws(stepped, seed) if isinstance(stepped, Stochastic) else None
         self.target = None if steps is None else run_state.position.steps + steps
         self.limit = run_state.position.steps + plan[-1].limit
+        self.auxiliary = auxiliary
+        if auxiliary is not None and run_state.aux is None:
+            run_state.aux = Record((), auxiliary.dtype, 1 if run_state.xs.is_kept else math.inf)
         self._first_state = run_state.copy()
         self._start_from(run_state)
 
@@ -185,12 +191,22 @@ class Descent:
         self.ending, self.finding = ending, finding
         if self.target is not None and finding.kind == Kind.MINIMUM:
             # The steps that the user asked for and that remain would all stay here.
-            count = self.target - self.steps
-            self.run_state.costs.add(self.steps, np.broadcast_to(finding.local.cost, count))
-            self.run_state.xs.add(self.steps, np.broadcast_to(finding.x, (count, finding.x.size)))
+            self._record(np.array([finding.local.cost]), finding.x[None], self.target - self.steps)
             self.run_state.position, self.ending = (
                 Position(self.method_state, self.target),
                 Status.COMPLETED,
+            )
+
+    def _record(self, costs: np.ndarray, xs: np.ndarray, count: int) -> None:
+        """The next `count` steps. A single row stands for all of them."""
+        state = self.run_state
+        parts = [(state.costs, costs), (state.xs, xs)]
+        if self.auxiliary is not None and state.aux is not None and state.aux.is_kept:
+            parts.append((state.aux, self.auxiliary.along(self.steps, xs)))
+        for record, rows in parts:
+            is_whole = len(rows) == count
+            record.add(
+                self.steps, rows if is_whole else np.broadcast_to(rows, (count, *rows.shape[1:]))
             )
 
     def absorb(self, costs: np.ndarray, xs: np.ndarray, seconds: float) -> int:
@@ -212,8 +228,7 @@ class Descent:
                 kept, self.ending, self.rule, self.fault = allowed, Status.STOPPED, rule, None
                 stretch = replace(stretch, costs=costs[:kept], xs=xs[:kept])
         if kept:
-            run_state.costs.add(self.steps, costs[:kept])
-            run_state.xs.add(self.steps, xs[:kept])
+            self._record(costs[:kept], xs[:kept], kept)
             best = best if kept == len(costs) else int(costs[:kept].argmin())
             if costs[best] < run_state.best_cost:
                 run_state.best_cost, run_state.best_x = float(costs[best]), xs[best].copy()

@@ -18,7 +18,8 @@ class Record:
         self.stride = 1
         self._buffer = np.empty((0, *shape), dtype)
         self.is_kept = share < math.inf
-        self._most = max(int(MAX_NUMBERS / share) // math.prod(shape), MIN_ROWS) * self.is_kept
+        numbers = math.prod(shape) * max(dtype.itemsize // 8, 1)
+        self._most = max(int(MAX_NUMBERS / share) // numbers, MIN_ROWS) * self.is_kept
         self._filled = 0
 
     def _rows(self, steps: int) -> int:

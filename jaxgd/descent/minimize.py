@@ -125,7 +125,16 @@ def _run(
     reference = request.reference(problem)
     plan = request.plan(problem, reference)
     fast = stepped(reference, plan[0].method, state.start, evaluations)
-    descent = Descent(judged(problem), fast, plan, state, steps, rules, request.seed)
+    descent = Descent(
+        judged(problem),
+        fast,
+        plan,
+        state,
+        steps,
+        rules,
+        request.seed,
+        request.auxiliary(problem, reference),
+    )
     return checked(run_all(problem, [request], [descent], progress, lambda runs: runs[0]))
 
 

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from jaxgd.accelerate.door import accelerate
+from jaxgd.descent.auxiliary import Auxiliary, part
 from jaxgd.descent.draws import Draws, Keyed, Stochastic
-from jaxgd.errors import ConvergenceWarning, CostError, InputError, Interrupted
+from jaxgd.errors import ConvergenceWarning, InputError, Interrupted
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method
 from jaxgd.methods.optax_method import OptaxMethod
@@ -52,11 +53,11 @@ class Request:
     @property
     def scalar(self) -> Callable[..., Any]:
         """The same, without any auxiliary output."""
-        return _part(self.function, 0) if self.has_aux else self.function
+        return part(self.function, 0) if self.has_aux else self.function
 
-    @property
-    def auxiliary(self) -> Callable[..., Any]:
-        return _part(self.function, 1)
+    def auxiliary(self, problem: Problem, reference: Any) -> Auxiliary | None:
+        given = self.function, self.args, reference, problem.objective, self.seed
+        return Auxiliary(*given) if self.has_aux else None
 
     def traced(self, start: Any) -> Problem:
         given = self.args, self.bounds, self.gradient, self.device
@@ -113,16 +114,6 @@ class Request:
         method = self.method if self.method is None or isinstance(self.method, Method) else LOST
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         return own | {"method": method, "device": None}
-
-
-def _part(function: Callable[..., Any], index: int) -> Callable[..., Any]:
-    def part(*arguments: Any) -> Any:
-        pair = function(*arguments)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise CostError("With has_aux=True, the cost must return a pair: (value, aux).")
-        return pair[index]
-
-    return functools.update_wrapper(part, function, (), ())
 
 
 def stepped(reference: Any, method: Method, x: np.ndarray, evaluations: float) -> Any:

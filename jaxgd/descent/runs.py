@@ -81,7 +81,9 @@ def _to_best_score(descent: Descent) -> str:
             if rule.best is not None and rule.best[1] != descent.steps and descent.fault is None:
                 score, step, x = rule.best
                 descent.return_to(x, rule)
-                return f" The parameters are those of step {step:,}, which scored best: {score:.6g}."
+                return (
+                    f" The parameters are those of step {step:,}, which scored best: {score:.6g}."
+                )
     return ""
 
 
@@ -108,6 +110,9 @@ def _run(
     state, layout, bounds = descent.run_state, descent.judged.layout, descent.judged.bounds
     costs, xs = state.costs.close(descent.steps), state.xs.close(descent.steps)
     history = History(costs, layout.tree(xs), state.costs.stride, state.xs.stride)
+    if (auxiliary := descent.auxiliary) is not None and state.aux is not None:
+        recorded = auxiliary.tree(state.aux.close(descent.steps))
+        history = replace(history, aux=recorded, aux_stride=state.aux.stride)
     return Run(
         params=layout.result(x.copy()),
         cost=cost,
@@ -121,5 +126,6 @@ def _run(
         path=descent.evaluated.path,
         device=devices.describe(descent.judged.sharding),
         at_bounds={} if bounds is None else bounds.sides(x, layout),
+        aux=None if auxiliary is None else auxiliary.at(x),
         checkpoint=Checkpoint(request, descent.checkpoint(), descent.evaluated.path == "quadratic"),
     )

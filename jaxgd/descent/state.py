@@ -35,6 +35,7 @@ class RunState:
     position: Position
     costs: Record
     xs: Record
+    aux: Record | None = None
     stage: int = 0
     stage_began: int = 0
     jumps: int = 0
@@ -45,7 +46,7 @@ class RunState:
     methods: list[str] = field(default_factory=list)
 
     def copy(self) -> "RunState":
-        parts = {name: copy.copy(getattr(self, name)) for name in ("costs", "xs", "methods")}
+        parts = {name: copy.copy(getattr(self, name)) for name in ("costs", "xs", "aux", "methods")}
         return replace(self, **parts)
 
     def restarted(self, x: np.ndarray) -> "RunState":

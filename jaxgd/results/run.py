@@ -43,8 +43,9 @@ class History(Result):
     """The cost and the parameters before each step.
 
     `cost[i]` belongs to step `steps[i]`. `params` has the structure of the start with a leading
-    axis, whose entry i belongs to step `param_steps[i]`. A huge run keeps every second, fourth,
-    eighth... step, so that each of the two stays within 128 MiB. With `history=False` it is empty.
+    axis, whose entry i belongs to step `param_steps[i]`; likewise `aux`, with `has_aux=True`. A
+    huge run keeps every second, fourth, eighth... step, so that each stays within 128 MiB. With
+    `history=False` they are empty.
     """
 
     cost: np.ndarray
@@ -52,6 +53,7 @@ class History(Result):
     cost_stride: int = 1
     param_stride: int = 1
     aux: Any = None
+    aux_stride: int = 1
 
     @property
     def steps(self) -> np.ndarray:
@@ -60,6 +62,11 @@ class History(Result):
     @property
     def param_steps(self) -> np.ndarray:
         return np.arange(len(trees.flatten(self.params)[1][0])) * self.param_stride
+
+    @property
+    def aux_steps(self) -> np.ndarray:
+        leaves = trees.flatten(self.aux)[1]
+        return np.arange(len(leaves[0]) if leaves else 0) * self.aux_stride
 
     def table(self) -> Table:
         shown = np.unique(np.linspace(0, len(self.cost) - 1, min(len(self.cost), 6), dtype=int))
