@@ -14,6 +14,7 @@ import numpy as np
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import Array, in_jax_dtype, to_array
 from jaxgd.inputs.frames import library_of
+from jaxgd.inputs.sparse import is_sparse
 from jaxgd.inputs.stand_in import Sources
 from jaxgd.results import trees
 from jaxgd.runtime.devices import with_automatic_axes
@@ -63,10 +64,10 @@ class Arguments:
 
     @functools.cached_property
     def frames(self) -> tuple[int, ...]:
-        """The positions of pandas and polars objects."""
+        """The positions of pandas and polars objects and sparse matrices, which need stand-ins."""
         traced = set(self.positions)
         return tuple(
-            i for i, leaf in enumerate(self.leaves) if i not in traced and library_of(leaf)
+            i for i, leaf in enumerate(self.leaves) if i not in traced and _is_foreign(leaf)
         )
 
     def build(self, values: Sequence[Array], sources: Sources | None = None) -> tuple[Any, ...]:
@@ -125,7 +126,7 @@ def read_arguments(args: Sequence[Any], names: Sequence[str]) -> Arguments:
     for i, (name, leaf) in enumerate(zip(leaf_names, leaves)):
         if type(leaf) is float:  # weakly typed, so that float32 work stays float32
             arrays[i] = leaf
-        elif library_of(leaf):
+        elif _is_foreign(leaf):
             _refuse_empty(leaf.shape, name)
         elif isinstance(leaf, complex) or _is_array_like(leaf):
             try:
@@ -135,8 +136,12 @@ def read_arguments(args: Sequence[Any], names: Sequence[str]) -> Arguments:
                 if np.iscomplexobj(leaf):
                     raise
                 unread.append(error)  # text or dates, which the cost may know what to do with
-    fields: Any = leaves, leaf_names, treedefs, arrays, arrays.values(), unread
-    return Arguments(*map(tuple, fields))
+    traced = tuple(arrays), tuple(arrays.values())
+    return Arguments(tuple(leaves), tuple(leaf_names), tuple(treedefs), *traced, tuple(unread))
+
+
+def _is_foreign(value: Any) -> bool:
+    return library_of(value) is not None or is_sparse(value)
 
 
 def _refuse_empty(shape: tuple[int, ...], name: str) -> None:

@@ -21,6 +21,7 @@ from jaxgd.inputs import labelled
 from jaxgd.inputs.arrays import Array, in_jax_dtype, is_table, to_array
 from jaxgd.inputs.frames import LIBRARIES, calculate, library_of, numbers_of, row_labels
 from jaxgd.inputs.labelled import Labelled
+from jaxgd.inputs.sparse import Sparse, is_sparse
 
 # Code in these packages knows only arrays, so that is all that it is shown.
 ARRAY_CODE = {"jax", "jaxgd", "optax", "equinox", "flax", "diffrax", "lineax", "optimistix"}
@@ -41,6 +42,8 @@ class Sources:
         """`value`, which a library gave, in the form in which the cost may go on with it."""
         if type(value) is tuple:
             return tuple(self.stand_in(part, name) for part in value)
+        if is_sparse(value):
+            return Sparse(value, name)
         if library_of(value) is None:
             return Relay(Origin(value, name, self)) if _leads_to_data(value) else value
         if (numbers := numbers_of(value, name)) is None:

@@ -1,70 +1,71 @@
-"""Shuffled batches of rows."""
+"""Shuffled batches of rows, each of which estimates the whole cost without bias."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import InputError
 from jaxgd.inputs.arrays import Array
-from jaxgd.problem.evaluator import Evaluator
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
-from jaxgd.program.tracing import scalar_cost, trace_user
+from jaxgd.program.program import Traced
+from jaxgd.program.sampling import linear_sums, on_a_batch, row_sums
 from jaxgd.program.traits import traits_of
+from jaxgd.runtime import devices
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Minibatches:
-    """The cost traced on one batch, and the whole arrays by their positions in its data."""
+    """`objective` estimates the cost from `size` of the `rows`, named at `position` in its data."""
 
     objective: Objective
-    arrays: dict[int, Array]
+    position: int = jax.tree.static()
     rows: int = jax.tree.static()
     size: int = jax.tree.static()
 
-    @property
-    def evaluator(self) -> Evaluator:
-        return self.objective.evaluator
-
-    def for_loop(self) -> "Minibatches":
-        return self
-
     def on(self, indices: Array) -> Objective:
-        return self.objective.with_data(
-            {i: jnp.asarray(a)[indices] for i, a in self.arrays.items()}
-        )
+        return self.objective.with_data({self.position: indices})
+
+    def of(self, function: Traced, key_position: int | None = None) -> "Minibatches":
+        """The same batches for another function of the parameters, such as an accuracy.
+
+        Its means over the rows become the batch's, and its sums are scaled up to all rows.
+        """
+        sums = row_sums(function, self.rows)
+        batch = on_a_batch(function, sums, self.size, key_position)
+        return replace(self, objective=_on(self.objective, batch), position=len(function.data))
 
 
-def minibatches(problem: Problem, cost: Callable[..., Any], size: int) -> Minibatches:
-    """Batches over the longest arrays in `args`. Shorter arguments are passed whole."""
-    arguments, whole = problem.trace.arguments, problem.objective
-    lengths = [len(array) if np.ndim(array) else 0 for array in arguments.arrays]
-    rows = max(lengths, default=0)
-    if not rows:
+def in_batches(problem: Problem, size: int, key_position: int | None = None) -> Minibatches:
+    """`key_position` is that, in the data, of a random key that is new at each step."""
+    whole, arguments = problem.objective, problem.trace.arguments
+    if not any(getattr(leaf, "shape", ()) for leaf in (*arguments.arrays, *arguments.leaves)):
+        raise InputError("batch_size needs rows to draw from. Pass the data in args=.")
+    if not (sums := row_sums(whole.function)):
         raise InputError(
-            "batch_size needs rows to draw from. Pass the data in args=, and use jax.numpy on it."
+            "batch_size needs a cost that adds up over the rows of its data, with jnp.sum, "
+            "jnp.mean or @, outside any loop. This one has no such sum, so no batch could stand "
+            "for all the rows. Leave out batch_size."
         )
+    rows = sums[0].length
     size = min(size, rows)
-    arrays = {i: whole.function.data[i] for i, length in enumerate(lengths) if length == rows}
-    args = arguments.build([a[:size] if i in arrays else a for i, a in enumerate(arguments.arrays)])
-    try:
-        trace = trace_user(
-            scalar_cost(cost), whole.layout, args, ["args"] * len(args), "cost", True
-        )
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"The cost does not run on a batch of {size} rows. Pass every array that has a row "
-            f"for each observation in args=. {error}"
-        ) from error
-    traits = traits_of(trace.function.program, len(whole.layout.shapes))
-    objective = replace(whole, function=trace.function, traits=traits)
-    return Minibatches(objective.with_data(dict.fromkeys(arrays)), arrays, rows, size)
+    batch = on_a_batch(
+        whole.function, linear_sums(whole.function.program, sums), size, key_position
+    )
+    return Minibatches(_on(whole, batch), len(whole.function.data), rows, size)
+
+
+def minibatches(problem: Problem, _: Any, size: int) -> Minibatches:
+    return in_batches(problem, size)
+
+
+def _on(objective: Objective, function: Traced) -> Objective:
+    traits = traits_of(function.program, len(objective.layout.shapes))
+    return replace(objective, function=devices.place(function, objective.sharding), traits=traits)
 
 
 class Shuffler:
@@ -78,7 +79,7 @@ class Shuffler:
 
     def indices(self, first: int, count: int, length: int) -> np.ndarray:
         """A batch for each of `count` steps from step `first`, padded to `length` steps."""
-        stream = np.zeros(length * self.size, np.int32 if self.rows < 2**31 else np.int64)
+        stream = np.zeros(length * self.size, np.int32)
         filled, wanted = 0, count * self.size
         while filled < wanted:
             epoch, offset = divmod(first * self.size + filled, self.rows)

@@ -36,6 +36,11 @@ def in_users_terms(error: Exception, arguments: Arguments, role: str) -> Excepti
             f"The {role} combines a parameter with a pandas or polars object{where}, which JAX "
             "cannot trace. Pass that data as an argument, or use its .to_numpy()."
         )
+    if any(Path(file).parts[-3:-1] == ("scipy", "sparse") for file in files):
+        return CostError(
+            f"The {role} uses a SciPy sparse matrix in a way that JAX cannot trace{where}. "
+            f"Pass the matrix in args=, and multiply it with @. {text}"
+        )
     if is_about_tracing(error):
         return CostError(
             f"The {role} hands a parameter to NumPy, SciPy or `math`{where}, where JAX "

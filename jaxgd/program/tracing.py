@@ -12,11 +12,14 @@ from jaxgd.errors import CostError, InputTypeError, JaxgdError
 from jaxgd.inputs.data import Arguments, read_arguments
 from jaxgd.inputs.labelled import NotTraceable
 from jaxgd.inputs.layout import Layout
+from jaxgd.inputs.sparse import Sparse
 from jaxgd.inputs.stand_in import Sources, is_stand_in
 from jaxgd.program.broadcasting import refuse_column_against_vector, refuse_pairing_against_labels
 from jaxgd.program.failures import in_users_terms, is_about_tracing
 from jaxgd.program.integers import with_exact_integers
 from jaxgd.program.program import Traced, trace
+from jaxgd.program.retrace import without_unread
+from jaxgd.program.sparse import with_sparse_products
 from jaxgd.program.watch import Watch, is_narrow
 
 CLOSED_OVER = "an array that the function closes over"
@@ -93,26 +96,18 @@ def _trace(
     traced = Traced((*arguments.arrays, *map(_plain, closed_over)), program)
     found = {}
     if sources is not None and sources.found:
-        traced = _without_unread(traced, len(shapes))
+        traced = without_unread(traced, len(shapes))  # such as a frame's matrix
         found = {i: source for i, a in enumerate(traced.data) if (source := sources.describe(a))}
     result = Trace(traced, arguments, {i: name for i, (name, _) in found.items()})
     names = [*layout.leaf_names, *result.data_names]
     refuse_column_against_vector(traced.program, names)
     slots = traced.program.inputs[len(layout.shapes) :]
     refuse_pairing_against_labels(traced.program, {slots[i]: found[i] for i in found})
+    traced = traced if swappable else with_sparse_products(traced)
+    names += [CLOSED_OVER] * (len(traced.program.inputs) - len(names))
     known = 0 if swappable else len(shapes)
     exact = with_exact_integers(traced, names, range(known, len(shapes)), watch.saw_all)
     return replace(result, function=exact)
-
-
-def _without_unread(function: Traced, kept: int) -> Traced:
-    """A frame that is only used by column leaves its matrix behind."""
-    program = function.program
-    read = {slot for op in program.ops for slot in op.inputs}.union(program.outputs)
-    first = len(program.inputs) - len(function.data)
-    wanted = [i for i, slot in enumerate(program.inputs) if i < first + kept or slot in read]
-    program = replace(program, inputs=tuple(program.inputs[i] for i in wanted))
-    return Traced(tuple(function.data[i - first] for i in wanted[first:]), program)
 
 
 def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
@@ -121,9 +116,8 @@ def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
 
 def unjitted(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     """`function` without the user's own `jax.jit`, if that would turn a frame into a matrix."""
-    if isinstance(function, jax.stages.Wrapped) and any(
-        map(is_stand_in, jax.tree.leaves(arguments))
-    ):
+    is_jitted = isinstance(function, jax.stages.Wrapped)
+    if is_jitted and any(is_stand_in(a) or type(a) is Sparse for a in jax.tree.leaves(arguments)):
         return getattr(function, "__wrapped__", function)
     return function
 

@@ -72,7 +72,8 @@ def without_wrapping(function: Traced, unknown: Collection[int], saw_abs: bool) 
     varying = program.downstream(hidden)
     ranges: dict[int, Range] = {}
     if checked := frozenset(suspects - varying):
-        known = function.with_data(dict.fromkeys(unknown))
+        keys = (i for i, slot in enumerate(program.inputs[first:]) if _kind(program, slot) == "key")
+        known = function.with_data(dict.fromkeys([*unknown, *keys]))
         with jax.core.eval_context():  # the data is concrete, even under the user's jit
             ranges = run(_ranges, known, suspects=checked, hidden=hidden)
     wrapping = {slot for slot, found in ranges.items() if not found.fits_its_type}

@@ -1,0 +1,217 @@
+"""Estimates a cost from some of its rows, without bias.
+
+Each sum over the rows is taken over the batch and scaled up. That is unbiased, with its gradient,
+if the cost is linear in those sums. All else stays as it was written: penalties, `len(y)`, and what
+is computed from all the data, such as `x.mean()`.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.errors import InputError
+from jaxgd.inputs import sparse_product
+from jaxgd.inputs.arrays import Array
+from jaxgd.program.axes import DRAWS, WHOLE, Form, with_size
+from jaxgd.program.degree import degree
+from jaxgd.program.program import Op, Program, Traced, upstream
+from jaxgd.program.retrace import fixed_values, retraced
+from jaxgd.program.selection import Part, Rule, Selection, rule_for
+from jaxgd.program.source import line_of
+
+ROWS, PARAMETERS = "rows", "parameters"
+
+
+class Sum(NamedTuple):
+    """An operation that adds up along an axis of this length, which `forms` finds in its inputs."""
+
+    op: Op
+    forms: list[Form]
+    length: int
+    origins: set[str]
+
+
+def row_sums(function: Traced, rows: int | None = None) -> list[Sum]:
+    """The sums over the rows of the data that depend on the parameters, last first.
+
+    The rows are the longest leading axis of any data that is summed over. An axis that the
+    parameters have too counts only if there is no other, since it is usually a penalty's.
+    """
+    program = function.program
+    params = program.inputs[: len(program.inputs) - len(function.data)]
+    varying, origins = program.downstream(params), _origins(program, len(params))
+    sums = []
+    for op in reversed(program.ops):
+        for forms in () if varying.isdisjoint(op.inputs) else _summed_axes(op):
+            found = set().union(*(origins.get(part, ()) for part in zip(op.inputs, forms)))
+            if ROWS in found:
+                sums.append(Sum(op, forms, program.avals[op.inputs[0]].shape[forms[0] or 0], found))
+    if rows is None and sums:
+        rows = max((PARAMETERS not in one.origins, one.length) for one in sums)[1]
+    sums = [one for one in sums if one.length == rows]
+    return [one for one in sums if PARAMETERS not in one.origins] or sums
+
+
+def _summed_axes(op: Op) -> Iterator[list[Form]]:
+    if op.name == "reduce_sum":
+        yield from ([axis] for axis in op.params["axes"])
+    elif op.name == "dot_general":
+        yield from map(list, zip(*op.params["dimension_numbers"][0]))
+
+
+def _origins(program: Program, leaves: int) -> dict[Part, set[str]]:
+    """For each axis of each value, whether it is one of the parameters' or the data's first."""
+    origins: dict[Part, set[str]] = {(slot, 0): {ROWS} for slot in program.inputs[leaves:]}
+    for slot in program.inputs[:leaves]:
+        origins |= {(slot, axis): {PARAMETERS} for axis in range(program.avals[slot].ndim)}
+    for op in program.ops:
+        for slot in op.outputs:
+            for axis, length in enumerate(program.avals[slot].shape):
+                forms = [axis if other == slot else WHOLE for other in op.outputs]
+                rule = rule_for(op, program, forms) if op.name != "custom_jvp_call" else None
+                parts = (
+                    [*zip(op.inputs, rule.forms)] if rule else _likely(op, program, axis, length)
+                )
+                origins[slot, axis] = set().union(*(origins.get(part, ()) for part in parts))
+                if op.name == sparse_product.NAME and not axis:
+                    origins[slot, axis] = {ROWS}
+    return origins
+
+
+def _likely(op: Op, program: Program, axis: int, length: int) -> list[Part]:
+    """A guess, for an operation with no rule. It only decides which axis is called the rows."""
+    shapes = [(slot, program.avals[slot].shape) for slot in op.inputs]
+    same: list[Part] = [(s, axis) for s, shape in shapes if shape[axis : axis + 1] == (length,)]
+    moved: list[Part] = [(s, shape.index(length)) for s, shape in shapes if length in shape]
+    return same or moved or [(slot, axis) for slot in op.inputs]
+
+
+def linear_sums(program: Program, sums: Sequence[Sum]) -> list[Sum]:
+    """Those that the cost is linear in. The others have to be taken over all rows."""
+    program, outer = _without_squared_roots(program), _outermost(program, sums)
+    if degree(program, [one.op.outputs[0] for one in outer]) <= 1:
+        return outer
+    chosen: list[Sum] = []
+    for one in sums:
+        trial = [*chosen, one]
+        is_linear = degree(program, [each.op.outputs[0] for each in trial]) <= 1
+        chosen = trial if is_linear and len(_outermost(program, trial)) == len(trial) else chosen
+    if not chosen:
+        raise InputError(
+            f"batch_size needs a cost that adds up over its rows, but this one is not linear in "
+            f"its sum{line_of(sums[0].op)}. A batch's gradient would be biased, and lead to the "
+            "wrong minimum. Leave out any root, logarithm or ratio around the sum, or batch_size."
+        )
+    return chosen
+
+
+def _outermost(program: Program, sums: Sequence[Sum]) -> list[Sum]:
+    """One batch must not serve for a sum and for another inside it."""
+    inside = {
+        op.outputs for op in upstream(program.ops, [s for one in sums for s in one.op.inputs])
+    }
+    return list(
+        {one.op.outputs: one for one in sums[::-1] if one.op.outputs not in inside}.values()
+    )
+
+
+def _without_squared_roots(program: Program) -> Program:
+    """For the proof alone: the square of a norm is the sum that is inside it."""
+    roots = {op.outputs[0]: op.inputs for op in program.ops if op.name == "sqrt"}
+
+    def simpler(op: Op) -> Op:
+        is_square = op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
+        if is_square and op.inputs[0] in roots:
+            return op._replace(primitive=jax.lax.neg_p, inputs=roots[op.inputs[0]])
+        return op
+
+    return replace(program, ops=tuple(map(simpler, program.ops)))
+
+
+def on_a_batch(function: Traced, sums: Sequence[Sum], size: int, key: int | None) -> Traced:
+    """`function` with `sums` estimated from some rows. Their numbers follow its present data.
+
+    `key` is the position in the data of a random key that is new at each step, if there is one.
+    """
+    program = function.program
+    first = len(program.inputs) - len(function.data)
+    fresh = set() if key is None else program.downstream([program.inputs[first + key]])
+    moving = program.downstream(program.inputs[:first]) | fresh
+    own: dict[Part, Rule] = {
+        (one.op.outputs[0], WHOLE): Rule(one.forms, functools.partial(_scaled, one))
+        for one in _outermost(program, sums)
+    }
+    own |= _fresh_draws(program, fresh) | _picks_by_row(function, moving, sums)
+    wanted = [(slot, WHOLE) for slot in program.outputs]
+    # What the data alone decides, and is needed whole, is computed now and not at each step.
+    steps = Selection(program, wanted, own).steps
+    whole = [s for op, forms, _ in steps for s, form in zip(op.outputs, forms) if form is WHOLE]
+    fixed = frozenset(s for s in whole if s not in moving and _is_numbers(program.avals[s]))
+    fixed -= {slot for op in program.ops if len(op.outputs) > 1 for slot in op.outputs}
+    selection = Selection(program, wanted, own, fixed)
+    known = fixed_values(function, fixed.intersection(selection.needed))
+
+    def estimate(*inputs: Array) -> list[Array]:
+        values = dict(zip(program.inputs, inputs)) | known
+        return selection.run(inputs[-1], {(slot, WHOLE): value for slot, value in values.items()})
+
+    return retraced(function, estimate, np.zeros(size, np.int32))
+
+
+def _is_numbers(aval: Any) -> bool:
+    return isinstance(aval.dtype, np.dtype)
+
+
+def _scaled(one: Sum, rows: Array, *inputs: Array) -> list[Array]:
+    (total,) = one.op(*inputs)
+    scaled = total * (one.length / len(rows))
+    return [scaled if scaled.dtype == total.dtype else scaled.round().astype(total.dtype)]
+
+
+def _fresh_draws(program: Program, fresh: set[int]) -> dict[Part, Rule]:
+    """New random numbers for the batch's rows are as good as those rows of a draw for all."""
+
+    def draw(op: Op, axis: int, rows: Array, key: Array) -> list[Array]:
+        return op(key, shape=with_size(op.params["shape"], axis, len(rows)))
+
+    return {
+        (op.outputs[0], program.avals[op.inputs[0]].ndim + axis): Rule(
+            [WHOLE], functools.partial(draw, op, axis)
+        )
+        for op in program.ops
+        if op.name in DRAWS and op.inputs[0] in fresh
+        for axis in range(len(op.params["shape"]))
+    }
+
+
+def _picks_by_row(function: Traced, moving: set[int], sums: Sequence[Sum]) -> dict[Part, Rule]:
+    """`scores[arange(n), labels]` reads only row i for its entry i, as its indices' values show."""
+    program, lengths = function.program, {one.length for one in sums}
+
+    def is_candidate(op: Op) -> bool:
+        if op.name != "gather" or op.inputs[0] not in moving or op.inputs[1] in moving:
+            return False
+        numbers, (values, indices) = (
+            op.params["dimension_numbers"],
+            (program.avals[s] for s in op.inputs),
+        )
+        is_by_rows = numbers.start_index_map[:1] == numbers.collapsed_slice_dims[:1] == (0,)
+        is_simple = indices.ndim == 2 and 0 not in numbers.offset_dims and is_by_rows
+        return is_simple and values.shape[0] == indices.shape[0] and values.shape[0] in lengths
+
+    def pick(op: Op, rows: Array, values: Array, indices: Array) -> list[Array]:
+        counted = jnp.arange(len(rows), dtype=indices.dtype)[:, None]
+        return op(values, jnp.concatenate([counted, indices[:, 1:]], 1))
+
+    ops = list(filter(is_candidate, program.ops))
+    known = fixed_values(function, [op.inputs[1] for op in ops])
+    return {
+        (op.outputs[0], 0): Rule([0, 0], functools.partial(pick, op))
+        for op in ops
+        if np.array_equal(column := known[op.inputs[1]][:, 0], np.arange(len(column)))
+    }
