@@ -1,13 +1,15 @@
 """Box bounds on the parameter vector."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError, unknown_name
-from jaxgd.inputs.arrays import Array, to_floats
+from jaxgd.inputs.arrays import Array, namespace, to_floats
 from jaxgd.inputs.layout import Layout
 
 
@@ -16,7 +18,8 @@ class Bounds(NamedTuple):
     high: Array
 
     def clip(self, x: Array) -> Array:
-        return x.clip(self.low, self.high)
+        xp = namespace(x, *self)
+        return xp.minimum(xp.maximum(x, self.low), self.high)
 
     def held(self, x: Array, gradient: Array) -> Array:
         """Which entries are fixed, or lie on a bound that the gradient presses them against."""
@@ -37,7 +40,7 @@ class Bounds(NamedTuple):
 
     def admit(self, x: Array, layout: Layout, name: str = "start") -> Array:
         """A start with its fixed entries set. One that is otherwise outside is refused."""
-        if isinstance(x, np.ndarray):
+        if not is_traced(self) and isinstance(x, np.ndarray):
             outside = ((x < self.low) | (x > self.high)) & (self.low != self.high)
             if outside.any():
                 *_, i = where = tuple(np.argwhere(outside)[0].tolist())
@@ -49,23 +52,26 @@ class Bounds(NamedTuple):
 
 
 def read_bounds(bounds: Any, layout: Layout) -> Bounds | None:
-    """(low, high) pairs: in a dict by name, or in a list with one for each entry."""
+    """(low, high) pairs: in a dict by name, in a list with one for each entry, or SciPy's Bounds.
+
+    Ends that are traced, as `argmin` allows, cannot be checked.
+    """
     if bounds is None:
         return None
-    if any(isinstance(end, jax.core.Tracer) for end in jax.tree.leaves(bounds)):
-        raise InputTypeError(
-            "bounds must be plain numbers, not traced ones. Shift or scale the parameter inside "
-            "the cost, so that its bounds are constant."
-        )
+    if is_scipy(bounds, "Bounds"):
+        ends = np.squeeze(bounds.lb), np.squeeze(bounds.ub)
+        bounds = _ends(ends, (layout.size,), "bounds").T
     box = np.tile(np.array([[-np.inf], [np.inf]], layout.dtype), layout.size)
     if isinstance(bounds, Mapping):
         for name, pair in _named(bounds):
             for entries, shape in _entries(name, layout):
-                box[:, entries] = _ends(pair, shape, f"bounds[{name!r}]")
+                box = _with_ends(box, entries, _ends(pair, shape, f"bounds[{name!r}]"))
     else:
         _refuse_lows_and_highs(bounds, layout)
-        box[:] = _ends(bounds, (layout.size,), "bounds")
+        box = _with_ends(box, slice(None), _ends(bounds, (layout.size,), "bounds"))
     low, high = box
+    if is_traced(box):
+        return Bounds(low, high)
     if not (valid := (low <= high) & (low < np.inf) & (high > -np.inf)).all():
         i = int(np.argmin(valid))
         raise InputError(
@@ -73,6 +79,26 @@ def read_bounds(bounds: Any, layout: Layout) -> Bounds | None:
             "Write (low, high) with low <= high, and None for an open end."
         )
     return Bounds(low, high) if np.isfinite(box).any() else None
+
+
+def is_scipy(value: Any, name: str) -> bool:
+    """Whether `value` is of SciPy's class `name`, told without the slow import."""
+    return isinstance(value, getattr(sys.modules.get("scipy.optimize"), name, ()))
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def _with_ends(box: Array, entries: slice, ends: Array) -> Array:
+    if is_traced((box, ends)):
+        return jnp.asarray(box).at[:, entries].set(ends.astype(box.dtype))
+    box[:, entries] = ends
+    return box
+
+
+def _floats(ends: Any, name: str) -> Array:
+    return to_floats(jnp.asarray(ends) if is_traced(ends) else ends, name)
 
 
 def _named(bounds: Mapping[Any, Any], prefix: str = "") -> list[tuple[str, Any]]:
@@ -106,7 +132,7 @@ def _refuse_lows_and_highs(bounds: Any, layout: Layout) -> None:
     if not (isinstance(bounds, tuple) and len(bounds) == 2 and any(map(_is_sequence, bounds))):
         return
     example = "[(low, high), ...]"
-    if all(np.size(ends) in (1, layout.size) for ends in bounds):
+    if not is_traced(bounds) and all(np.size(ends) in (1, layout.size) for ends in bounds):
         lows, highs = (np.broadcast_to(ends, layout.size)[:6].tolist() for ends in bounds)
         example = str(list(zip(lows, highs))) if layout.size <= 6 else "list(zip(lows, highs))"
     raise InputError(
@@ -116,7 +142,7 @@ def _refuse_lows_and_highs(bounds: Any, layout: Layout) -> None:
     )
 
 
-def _ends(pair: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+def _ends(pair: Any, shape: tuple[int, ...], name: str) -> Array:
     """Lows and highs for an array of `shape`, from one pair for all or a list of one for each."""
     size = int(np.prod(shape))
     if pair is None:
@@ -132,13 +158,12 @@ def _ends(pair: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
                 raise InputError(f"{name} must hold {size} (low, high) pairs, one for each entry.")
             lows = [-np.inf if low is None else low for low, _ in pairs]
             highs = [np.inf if high is None else high for _, high in pairs]
-            return to_floats([lows, highs], name)
+            return _floats([lows, highs], name)
         if len(pair) != 2:
             raise InputError(f"{name} must be (low, high), not {len(pair)} values.")
-    low, high = (
-        to_floats(far if e is None else e, name) for e, far in zip(pair, (-np.inf, np.inf))
-    )
+    low, high = (_floats(far if e is None else e, name) for e, far in zip(pair, (-np.inf, np.inf)))
     try:
-        return np.stack([np.broadcast_to(end, shape).ravel() for end in (low, high)])
+        xp = jnp if is_traced(pair) else np
+        return xp.stack([xp.broadcast_to(end, shape).ravel() for end in (low, high)])
     except ValueError:
         raise InputError(f"The ends of {name} do not fit a parameter of shape {shape}.") from None
