@@ -27,15 +27,15 @@ class Sparse:
     __array_ufunc__ = None  # so that NumPy leaves `vector @ matrix` to the matrix
 
     def __init__(self, matrix: Any, name: str, transpose_of: "Sparse | None" = None) -> None:
-        self._matrix, self._name, self._transpose_of = matrix, name, transpose_of
+        self.matrix, self._name, self._transpose_of = matrix, name, transpose_of
 
     @functools.cached_property
     def _packed(self) -> Packed:
         if self._transpose_of is not None:
             return self._transpose_of._packed.T
-        if self._matrix.ndim != 2:
+        if self.matrix.ndim != 2:
             raise InputTypeError(f"{self._name} is a sparse vector. Pass its .toarray().")
-        matrix = self._matrix if self._matrix.format in ("csr", "csc") else self._matrix.tocsr()
+        matrix = self.matrix if self.matrix.format in ("csr", "csc") else self.matrix.tocsr()
         if first_not_finite(to_array(matrix.data, self._name)) is not None:
             entries = matrix.tocoo()
             row = entries.row[np.isfinite(entries.data).argmin()]
@@ -44,7 +44,7 @@ class Sparse:
 
     @property
     def T(self) -> "Sparse":
-        return Sparse(self._matrix.T, self._name, self)
+        return Sparse(self.matrix.T, self._name, self)
 
     def dot(self, other: Any) -> Any:
         return self @ other
@@ -71,13 +71,13 @@ class Sparse:
 
     def _multiplies(self, other: Any) -> bool:
         """In SciPy's older classes, such as `csr_matrix`, `*` is the matrix product."""
-        is_older = sys.modules["scipy.sparse"].isspmatrix(self._matrix)
+        is_older = sys.modules["scipy.sparse"].isspmatrix(self.matrix)
         return is_older and isinstance(other, jax.Array) and other.ndim > 0
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        found = getattr(self._matrix, name)
+        found = getattr(self.matrix, name)
         return functools.partial(self._by_scipy, found) if callable(found) else found
 
     def _by_scipy(self, function: Callable[..., Any], *operands: Any, **options: Any) -> Array:
@@ -86,7 +86,7 @@ class Sparse:
                 f"{self._name} is sparse, and can meet the parameters only in a product, such as "
                 f"{self._name} @ w or w @ {self._name}.T."
             )
-        result = function(*(o._matrix if type(o) is Sparse else o for o in operands), **options)
+        result = function(*(o.matrix if type(o) is Sparse else o for o in operands), **options)
         return Sparse(result, self._name) if is_sparse(result) else result
 
 

@@ -223,6 +223,15 @@ def is_stand_in(value: Any) -> bool:
     return issubclass(type(value), StandIn | Relay)
 
 
+def without_stand_in(value: Any) -> Any:
+    """The library's own object, for code that JAX will not trace, or else the plain array."""
+    if type(value) is Sparse:
+        return value.matrix
+    if not is_stand_in(value):
+        return value
+    return value._held.array if value._origin is None else value._origin.value
+
+
 def _stand_in(held: Labelled, origin: Origin | None) -> Any:
     """A second tracer for the same array, of a class with our methods."""
     plain: Any = type(held.array)

@@ -36,7 +36,7 @@ class Minibatches:
         Its means over the rows become the batch's, and its sums are scaled up to all rows.
         """
         sums = row_sums(function, self.rows)
-        batch = on_a_batch(function, sums, self.size, key_position)
+        batch = on_a_batch(function, sums, self.rows, self.size, key_position)
         return replace(self, objective=_on(self.objective, batch), position=len(function.data))
 
 
@@ -53,9 +53,8 @@ def in_batches(problem: Problem, size: int, key_position: int | None = None) -> 
         )
     rows = sums[0].length
     size = min(size, rows)
-    batch = on_a_batch(
-        whole.function, linear_sums(whole.function.program, sums), size, key_position
-    )
+    sums = linear_sums(whole.function.program, sums)
+    batch = on_a_batch(whole.function, sums, rows, size, key_position)
     return Minibatches(_on(whole, batch), len(whole.function.data), rows, size)
 
 

@@ -45,7 +45,8 @@ def in_users_terms(error: Exception, arguments: Arguments, role: str) -> Excepti
         return CostError(
             f"The {role} hands a parameter to NumPy, SciPy or `math`{where}, where JAX "
             "cannot differentiate it. Use jax.numpy: jnp.exp for np.exp or math.exp, jnp.array for "
-            "np.array, jax.scipy for scipy, and no float()."
+            "np.array, jax.scipy for scipy, and no float(). Or wrap that function, or the whole "
+            f"{role}, in jaxgd.numeric, which uses finite differences."
         )
     if isinstance(error, KeyError) and in_frame_library:
         return CostError(

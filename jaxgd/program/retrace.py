@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import source_info_util
 
-from jaxgd.program.program import Op, Traced, trace, upstream
+from jaxgd.program.program import Op, Traced, trace, upstream, usual_promotion
 from jaxgd.runtime.run import run
 
 
@@ -20,7 +20,7 @@ def retraced(function: Traced, replacement: Callable[..., list[Any]], *more: Any
     """
     avals = [function.program.avals[slot] for slot in function.program.inputs]
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with usual_promotion():
         program, closed_over, _ = trace(replacement, *shapes, *more)
     plain = (a if isinstance(a, jax.Array) else np.asarray(a) for a in closed_over)
     return Traced((*function.data, *more, *plain), program)

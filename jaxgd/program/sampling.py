@@ -133,9 +133,12 @@ def _without_squared_roots(program: Program) -> Program:
     return replace(program, ops=tuple(map(simpler, program.ops)))
 
 
-def on_a_batch(function: Traced, sums: Sequence[Sum], size: int, key: int | None) -> Traced:
+def on_a_batch(
+    function: Traced, sums: Sequence[Sum], rows: int, size: int, key: int | None
+) -> Traced:
     """`function` with `sums` estimated from some rows. Their numbers follow its present data.
 
+    An output with a value for each of the `rows` has only the batch's.
     `key` is the position in the data of a random key that is new at each step, if there is one.
     """
     program = function.program
@@ -146,8 +149,8 @@ def on_a_batch(function: Traced, sums: Sequence[Sum], size: int, key: int | None
         (one.op.outputs[0], WHOLE): Rule(one.forms, functools.partial(_scaled, one))
         for one in _outermost(program, sums)
     }
-    own |= _fresh_draws(program, fresh) | _picks_by_row(function, moving, sums)
-    wanted = [(slot, WHOLE) for slot in program.outputs]
+    own |= _fresh_draws(program, fresh) | _picks_by_row(function, moving, rows)
+    wanted = [(s, 0 if program.avals[s].shape[:1] == (rows,) else WHOLE) for s in program.outputs]
     # What the data alone decides, and is needed whole, is computed now and not at each step.
     steps = Selection(program, wanted, own).steps
     whole = [s for op, forms, _ in steps for s, form in zip(op.outputs, forms) if form is WHOLE]
@@ -189,9 +192,9 @@ def _fresh_draws(program: Program, fresh: set[int]) -> dict[Part, Rule]:
     }
 
 
-def _picks_by_row(function: Traced, moving: set[int], sums: Sequence[Sum]) -> dict[Part, Rule]:
+def _picks_by_row(function: Traced, moving: set[int], rows: int) -> dict[Part, Rule]:
     """`scores[arange(n), labels]` reads only row i for its entry i, as its indices' values show."""
-    program, lengths = function.program, {one.length for one in sums}
+    program = function.program
 
     def is_candidate(op: Op) -> bool:
         if op.name != "gather" or op.inputs[0] not in moving or op.inputs[1] in moving:
@@ -202,10 +205,10 @@ def _picks_by_row(function: Traced, moving: set[int], sums: Sequence[Sum]) -> di
         )
         is_by_rows = numbers.start_index_map[:1] == numbers.collapsed_slice_dims[:1] == (0,)
         is_simple = indices.ndim == 2 and 0 not in numbers.offset_dims and is_by_rows
-        return is_simple and values.shape[0] == indices.shape[0] and values.shape[0] in lengths
+        return is_simple and values.shape[0] == indices.shape[0] == rows
 
-    def pick(op: Op, rows: Array, values: Array, indices: Array) -> list[Array]:
-        counted = jnp.arange(len(rows), dtype=indices.dtype)[:, None]
+    def pick(op: Op, chosen: Array, values: Array, indices: Array) -> list[Array]:
+        counted = jnp.arange(len(chosen), dtype=indices.dtype)[:, None]
         return op(values, jnp.concatenate([counted, indices[:, 1:]], 1))
 
     ops = list(filter(is_candidate, program.ops))

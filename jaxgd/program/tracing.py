@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import CostError, InputTypeError, JaxgdError
+from jaxgd.inputs.arrays import Array
 from jaxgd.inputs.data import Arguments, read_arguments
 from jaxgd.inputs.labelled import NotTraceable
 from jaxgd.inputs.layout import Layout
@@ -17,12 +18,15 @@ from jaxgd.inputs.stand_in import Sources, is_stand_in
 from jaxgd.program.broadcasting import refuse_column_against_vector, refuse_pairing_against_labels
 from jaxgd.program.failures import in_users_terms, is_about_tracing
 from jaxgd.program.integers import with_exact_integers
+from jaxgd.program.numeric import numeric, ones_for_tracers, opaque, rehearsed_by
 from jaxgd.program.program import Traced, trace
 from jaxgd.program.retrace import without_unread
 from jaxgd.program.sparse import with_sparse_products
 from jaxgd.program.watch import Watch, is_narrow
 
 CLOSED_OVER = "an array that the function closes over"
+# Up to so many parameters, the verdict checks a NumPy cost by differences and not by its formula.
+MAX_DIFFERENCED = 32
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,53 @@ def trace_user(
     names: Sequence[str],
     role: str,
     swappable: bool = False,
+    start: Array = None,
 ) -> Trace:
     """Trace `function(params, *args)`, which messages call `role`.
 
     The arrays in `args` are traced. If the function needs their values, it gets them as they were
     given. If `swappable`, the program must be right for other arrays of the same types too.
+    `start` is a vector of parameters at which any `numeric` part of the function may be called.
     """
     arguments = read_arguments(args, names)
+
+    def perform() -> Any:
+        params = layout.treedef.unflatten(layout.leaves(start))
+        return function(params, *arguments.build(ones_for_tracers(arguments.arrays)))
+
+    with rehearsed_by(perform if isinstance(start, np.ndarray) else None):
+        return _trace_or_fall_back(function, layout, arguments, role, swappable)
+
+
+def trace_with_formula(
+    cost: Callable[..., Any],
+    gradient: Callable[..., Any],
+    layout: Layout,
+    args: Sequence[Any],
+    names: Sequence[str],
+    start: Array,
+) -> tuple[Trace, Traced]:
+    """A cost and its gradient as a vector. Either is run as NumPy code if JAX cannot trace it."""
+
+    def as_vector(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: layout.vector(function(*arguments), "The value of gradient")
+
+    def either_way(function: Any, checked: Any, wrap: Any, role: str) -> Trace:
+        try:
+            return trace_user(checked(function), layout, args, names, role, start=start)
+        except CostError as error:
+            if error.__cause__ is None:
+                raise
+        return trace_user(checked(wrap(function)), layout, args, names, role, start=start)
+
+    wrap = numeric if layout.size <= MAX_DIFFERENCED else opaque
+    trace = either_way(cost, scalar_cost, wrap, "cost")
+    return trace, either_way(gradient, as_vector, opaque, "gradient").function
+
+
+def _trace_or_fall_back(
+    function: Callable[..., Any], layout: Layout, arguments: Arguments, role: str, swappable: bool
+) -> Trace:
     try:
         return _trace(function, layout, arguments, Sources(), swappable)
     except Exception as error:

@@ -107,8 +107,7 @@ def _ranges(
     reached = program.downstream(suspects) - program.downstream(hidden)
     for op in upstream(program.ops, [slot for slot in reached if _kind(program, slot) in "iu"]):
         if all(values.get(slot) is not None for slot in op.inputs):
-            with jax.numpy_dtype_promotion("standard"):
-                _step(op, program, values, suspects, {})
+            _step(op, program, values, suspects, {})
     return {
         slot: Range(
             value.fits(program.avals[slot].dtype).all(),
