@@ -39,6 +39,8 @@ def _is_float(program: Program, slot: int) -> bool:
 
 
 def _is_unsigned(op: Op, unsigned: set[int]) -> bool:
+    if op.name == "select_n":
+        return unsigned.issuperset(op.inputs[1:])
     is_square = op.params.get("y", 1) % 2 == 0 or (op.name == "mul" and len(set(op.inputs)) == 1)
     keeps_sign = op.name in KEEPING_SIGN | {"convert_element_type"}
     is_kept = keeps_sign and unsigned.issuperset(op.inputs)

@@ -43,7 +43,7 @@ def in_two(program: Program, leaves: int) -> tuple[Program, Program]:
     first = tuple(upstream(fixed, slots))
     before = replace(program, inputs=program.inputs[leaves:], ops=first, outputs=slots)
     new = {slot: len(program.avals) + i for i, slot in enumerate(slots)}
-    ops = [op._replace(inputs=tuple(new.get(s, s) for s in op.inputs)) for op in program.ops]
+    ops = [op.reading(new) for op in program.ops]
     return before, replace(
         program,
         avals=(*program.avals, *(program.avals[slot] for slot in slots)),

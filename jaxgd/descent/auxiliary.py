@@ -54,12 +54,16 @@ class Auxiliary:
         self._stepped: Any = self._whole
         self._draws, program = None, function.program
         if isinstance(reference, Stochastic):
+            position = cost.position_in(self._whole) if isinstance(cost, Keyed) else None
             source: Any = reference.source
-            source = source.of(leaves) if isinstance(source, Minibatches) else self._whole
-            drawn = Stochastic(source, None)
-            position = cost.position_in(drawn.objective) if isinstance(cost, Keyed) else None
+            source = (
+                source.of(function, position) if isinstance(source, Minibatches) else self._whole
+            )
             self._stepped = Stochastic(source, position)
-            self._draws, program = Draws(self._stepped, seed), drawn.objective.function.program
+            self._draws, program = (
+                Draws(self._stepped, seed),
+                self._stepped.objective.function.program,
+            )
         self.dtype = _row_type(program)
         self._most = max(BATCH_NUMBERS // max(program.largest(range(len(program.avals))), 1), 1)
 

@@ -17,7 +17,7 @@ from jaxgd.errors import ConvergenceWarning, InputError, Interrupted
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method
 from jaxgd.methods.optax_method import OptaxMethod
-from jaxgd.problem.minibatches import minibatches
+from jaxgd.problem.minibatches import in_batches
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
 from jaxgd.program.frozen import Fingerprint, Frozen, snapshot
@@ -83,13 +83,8 @@ class Request:
 
     def reference(self, problem: Problem) -> Objective | Stochastic:
         """What the steps are defined on: the cost, or a random draw of it for each."""
-        source: Any = problem.objective
-        if self.batch_size is not None:
-            source = minibatches(problem, self.scalar, self.batch_size)
-        drawn = Stochastic(source, None)
-        if isinstance(self.function, Keyed):
-            drawn = Stochastic(source, self.function.position_in(drawn.objective))
-        if self.batch_size is None and drawn.key_position is None:
+        position = self.key_position(problem.objective)
+        if self.batch_size is None and position is None:
             return problem.objective
         if getattr(self.method, "adaptive", False) or self.gradient is not None:
             raise InputError(
@@ -97,7 +92,12 @@ class Request:
                 "and optax optimisers, on gradients from autodiff. A line search would be misled "
                 "by the noise."
             )
-        return drawn
+        if self.batch_size is None:
+            return Stochastic(problem.objective, position)
+        return Stochastic(in_batches(problem, self.batch_size, position), position)
+
+    def key_position(self, objective: Objective) -> int | None:
+        return self.function.position_in(objective) if isinstance(self.function, Keyed) else None
 
     def plan(self, problem: Problem, reference: Objective | Stochastic) -> list[plans.Stage]:
         if isinstance(reference, Stochastic):

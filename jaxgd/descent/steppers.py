@@ -10,6 +10,7 @@ import numpy as np
 from jaxgd.descent import loop
 from jaxgd.descent.descent import Descent
 from jaxgd.methods.plan import MAX_FALLBACK_PARAMETERS, MAX_NEWTON_PARAMETERS
+from jaxgd.methods.truncated_newton import TruncatedNewton
 from jaxgd.runtime import devices
 from jaxgd.runtime.cache import run_compiled
 
@@ -55,18 +56,22 @@ class Stepper:
     def first_pace(self) -> int:
         """How many steps to take before the clock has anything to say."""
         lead = self.group[0]
+        if isinstance(lead.plan[self.stage].method, TruncatedNewton):  # one step may take seconds
+            return 1
         size, work = lead.judged.layout.size, lead.evaluated.work * len(self.group)
         if lead.plan[self.stage].method.adaptive:
             work *= 10 + (size <= MAX_FALLBACK_PARAMETERS) * min(size, MAX_NEWTON_PARAMETERS)
         speed = 1 if devices.on_cpu(lead.sharding) else GPU_SPEED
-        return max(min(8 * CHUNK_WORK * speed // work, self.length), 1)
+        return max(
+            min(8 * CHUNK_WORK * speed // work, self.length if self.is_compiled else ADAPTIVE), 1
+        )
 
 
 class FromPython(Stepper):
     """For as long as a compile would not pay, over so many `runs` that are still to come."""
 
     is_compiled = False
-    length, first_pace = 4096, 16
+    length = 4096
 
     def __init__(self, group: Sequence[Descent], runs: int) -> None:
         super().__init__(group)

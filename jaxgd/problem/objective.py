@@ -113,7 +113,9 @@ class Objective:
         if not is_one_cpu(self.sharding):
             return None
         program = self.function.program
-        return budget.loop_account((program, loop), program.operations, self.work, weight)
+        return budget.loop_account(
+            (program, loop), program.operations, program.fusible_work, weight
+        )
 
     def for_loop(self) -> Self:
         """With what each evaluation would rearrange done once. For use under a trace."""

@@ -13,6 +13,7 @@ from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import read_bounds
 from jaxgd.problem.objective import Objective
 from jaxgd.program.indices import refuse_out_of_range
+from jaxgd.program.quotients import with_quotients_rounded
 from jaxgd.program.solvers import with_solvers_opened
 from jaxgd.program.tracing import Trace, require_callable, scalar_cost, trace_user
 from jaxgd.program.traits import traits_of
@@ -73,7 +74,7 @@ def problem_from(
     kind: type[Objective] = Objective,
     traceable: bool = False,
 ) -> Problem:
-    function = with_solvers_opened(trace.function, layout.size)
+    function = with_quotients_rounded(with_solvers_opened(trace.function, layout.size))
     trace = replace(trace, function=function)
     leaves = len(layout.shapes)
     if not any(traits_of(function.program, leaves).used):
@@ -81,9 +82,9 @@ def problem_from(
             f"The {role} does not depend on its parameters ({layout.listed()}), so there is "
             "nothing to find. Does it read a global of the same name in their place?"
         )
-    if not traceable:
-        refuse_tracers("This function", [x, function.data])
     box = read_bounds(bounds, layout)
+    if not traceable:
+        refuse_tracers("This function", [x, function.data, box])
     sharding = devices.sharding_of(function.data, device)
     function = devices.place(function, sharding)
     refuse_out_of_range(function)

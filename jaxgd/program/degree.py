@@ -20,6 +20,7 @@ PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 LINEAR_IN = {
     "div": (0,),
     "gather": (0,),
+    "sparse_product": (0,),
     "dynamic_slice": (0,),
     "dynamic_update_slice": (0, 1),
     "scatter": (0, 2),

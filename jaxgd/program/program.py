@@ -42,6 +42,12 @@ class Op(NamedTuple):
     def name(self) -> str:
         return self.primitive.name
 
+    def reading(self, changes: dict[int, int]) -> "Op":
+        """With other slots in the place of some inputs."""
+        if changes.keys().isdisjoint(self.inputs):
+            return self
+        return self._replace(inputs=tuple(changes.get(slot, slot) for slot in self.inputs))
+
     def __call__(self, *values: Any, **changes: Any) -> list[Any]:
         """Apply the primitive, with any of its parameters changed."""
         params = self.params | changes
@@ -110,6 +116,11 @@ class Program:
     def work(self) -> int:
         """Roughly how many numbers one evaluation computes."""
         return 1 + sum(map(self.work_of, self.ops))
+
+    @functools.cached_property
+    def fusible_work(self) -> int:
+        """The part of that which a compile can speed up."""
+        return sum(self.work_of(op) for op in self.ops if not hasattr(op.primitive, "in_numpy"))
 
     def work_of(self, op: Op) -> int:
         sizes = [self.avals[slot].size for slot in (*op.inputs, *op.outputs)]
@@ -288,10 +299,10 @@ def without_repeats(program: Program) -> Program:
     }
     ops = []
     for op in program.ops:
-        op = op._replace(inputs=tuple(same.get(slot, slot) for slot in op.inputs))
+        op = op.reading(same)
         key: Any = object()
         if not op.has_effects and all(map(_is_plain, op.params.values())):
-            key = op.primitive, op.inputs, _frozen(tuple(op.params.items()), 0)
+            key = type(op), op.primitive, op.inputs, _frozen(tuple(op.params.items()), 0)
         if (earlier := first.setdefault(key, op)) is op:
             ops.append(op)
         same.update(zip(op.outputs, earlier.outputs))
@@ -304,7 +315,8 @@ def _key(program: Program, orders: int) -> tuple[Any, ...]:
         tuple((aval.shape, aval.dtype) for aval in program.avals),
         tuple((slot, value.tobytes()) for slot, value in program.literals.items()),
         tuple(
-            (op.name, _params_key(op, program, orders), op.inputs, op.outputs) for op in program.ops
+            (op.name, type(op), _params_key(op, program, orders), op.inputs, op.outputs)
+            for op in program.ops
         ),
         program.inputs,
         program.outputs,

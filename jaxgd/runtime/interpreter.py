@@ -1,5 +1,6 @@
 """Runs a program with NumPy, one primitive at a time, so that nothing waits for a compile."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Interpreter:
         self._known: list[Any] = [None] * len(program.avals)
         for slot, value in program.literals.items():
             self._known[slot] = value[()]
+        self._read = {slot for op in program.ops for slot in op.inputs}.union(program.outputs)
         self._fixed, self._moving = program.inputs[:fixed], program.inputs[fixed:]
         moving = program.downstream(self._moving)
         self.microseconds = 0.0
@@ -64,7 +66,8 @@ class Interpreter:
     ) -> None:
         avals = self.program.avals
         for slot, argument in zip(slots, arguments, strict=True):
-            values[slot] = np.asarray(argument, avals[slot].dtype)[()]
+            if slot in self._read:
+                values[slot] = np.asarray(argument, avals[slot].dtype)[()]
         with np.errstate(all="ignore"):
             for function, inputs, output, freed in steps:
                 if len(inputs) == 2:  # unpacking would double the time of a small step
@@ -98,6 +101,8 @@ def _in_numpy(op: Op, program: Program) -> tuple[Callable[..., Any], float]:
         raise Unsupported
     if op.name in CONTROL:
         return CONTROL[op.name](op, program, [_inner(body) for body in nested(op)])
+    if (own := getattr(op.primitive, "in_numpy", None)) is not None:
+        return functools.partial(own, **op.params), 20 * PER_CALL  # no quicker once compiled
     inputs = [program.avals[slot] for slot in op.inputs]
     if (function := in_numpy(op.name, op.params, inputs, program.avals[op.outputs[0]])) is None:
         raise Unsupported

@@ -6,12 +6,14 @@ from pytest import approx
 
 import jaxgd
 from jaxgd.accelerate.door import accelerate
+from jaxgd.accelerate.kernels import IS_OLD_XLA
+from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem
 
 PROVED = {
     "mean plus penalty": lambda p, x, m, k: jnp.mean(jnp.exp(p[0] * x) - p[1] * x) + p @ p,
     "matrix": lambda p, x, m, k: jnp.mean(jnp.logaddexp(0, m @ p) - x * (m @ p)),
-    "two passes": lambda p, x, m, k: jnp.std(jnp.sin(m @ p)) + jax.nn.logsumexp(p[0] * x),
+    "two passes": lambda p, x, m, k: jnp.var(jnp.sin(m @ p)) + jax.nn.logsumexp(p[0] * x),
     "labels": lambda p, x, m, k: jnp.sum(jnp.cosh(p[k] - x)),
     "own row": lambda p, x, m, k: jnp.take_along_axis(jnp.tanh(m * p), k[:, None], 1).sum(),
     "columns": lambda p, x, m, k: jnp.sum(jnp.tanh(p[0] * m[:, 0] + p[2] * m.T[1] - x[0])),
@@ -26,6 +28,7 @@ NOT_PROVED = {
     "rolled": lambda p, x, m, k: jnp.mean(jnp.roll(jnp.sin(m @ p), 1) * x),
     "scrambled": lambda p, x, m, k: jnp.mean(jnp.sin(m * p).reshape(3, -1) * x),
     "worst row": lambda p, x, m, k: jnp.max(jnp.sin(m @ p) * x),
+    "sum under a root": lambda p, x, m, k: jnp.sqrt(jnp.mean(jnp.cos(m @ p) * x)),
     "other rows": lambda p, x, m, k: jnp.mean(jnp.sin(m @ p)[k] * x),
 }
 
@@ -41,12 +44,12 @@ def test_blocks_run_only_where_proved_and_change_nothing(name, rows):
     if jax.default_backend() == "cpu":
         assert objective.path == ("blocks" if name in PROVED else "plain")
     expected = jax.jit(lambda *a: (*jax.value_and_grad(cost)(*a), jax.hessian(cost)(*a)))(p, *args)
-    found = (*objective.value_and_grad(p), objective.derivatives(p)[2])
+    found = objective.compiled(lambda o, p: (*o.value_and_grad(p), o.derivatives(p)[2]), p)
     for ours, theirs in zip(found, expected):
         assert ours == approx(np.asarray(theirs), rel=1e-9, abs=1e-12)
 
 
-def test_grids_and_sweeps_agree_with_numpy_on_many_rows():
+def test_grids_and_sweeps_agree_with_numpy_on_many_rows(either_way):
     x = np.random.default_rng(0).random(70_001)
 
     def cost(p, x):
@@ -60,7 +63,7 @@ def test_grids_and_sweeps_agree_with_numpy_on_many_rows():
 
 
 @pytest.mark.parametrize("rows", [2049, 3500])
-def test_constants_in_a_cost_on_many_rows_do_no_harm(rows):
+def test_constants_in_a_cost_on_many_rows_do_no_harm(rows, either_way):
     x = np.linspace(-1, 3, rows)
     run = jaxgd.minimize(lambda p: jnp.mean(jnp.log1p((p - x) ** 2.0)), 0.8)
     assert run.params == approx(1)
@@ -83,9 +86,21 @@ def test_the_number_of_cores_changes_nothing(monkeypatch, name, cores, rows):
     monkeypatch.setattr("jaxgd.accelerate.blocks.cores", lambda: cores)
     random, p = np.random.default_rng(0), np.array([0.3, -0.2, 0.5])
     args = random.random(rows), random.normal(size=(rows, 3))
-    found = accelerate(build_problem(SPREAD[name], p, args).objective).value_and_grad(p)
+    found = accelerate(build_problem(SPREAD[name], p, args).objective).compiled(
+        Objective.value_and_grad, p
+    )
     for ours, theirs in zip(found, jax.jit(jax.value_and_grad(SPREAD[name]))(p, *args)):
         assert ours == approx(np.asarray(theirs), rel=1e-11, abs=1e-14)
+
+
+@pytest.mark.skipif(IS_OLD_XLA or jax.default_backend() != "cpu", reason="one thread takes all")
+def test_each_thread_gets_a_loop_of_its_own(monkeypatch):
+    monkeypatch.setattr("jaxgd.accelerate.blocks.cores", lambda: 4)
+    fast = accelerate(
+        build_problem(lambda p, x: jnp.exp(p * x).sum(), 0, (np.ones(10**6),)).objective
+    )
+    code = jax.jit(Objective.value).lower(fast, np.zeros(1)).as_text()
+    assert code.count("xla_cpu_small_call") == 4
 
 
 def test_a_long_float32_sum_keeps_its_digits():

@@ -16,12 +16,14 @@ def about_the_log(p, x):
 
 
 def test_what_reads_only_the_data_leaves_the_cost():
-    program = accelerate(build_problem(about_the_log, 0, (X,)).objective).function.program
+    program = (
+        accelerate(build_problem(about_the_log, 0, (X,)).objective).for_loop().function.program
+    )
     assert {"sort", "log"}.isdisjoint(op.name for op in program.ops)
 
 
 @pytest.mark.parametrize("x", [X, 2 * X, np.resize(X, 5000)])
-def test_each_call_does_it_on_its_own_data(x):
+def test_each_call_does_it_on_its_own_data(x, either_way):
     assert jaxgd.minimize(about_the_log, 0, (x,)).params == approx(-np.log(np.mean(1 / x)))
 
 
@@ -41,7 +43,7 @@ def test_it_keeps_no_more_than_the_data_takes():
         return jnp.mean(jnp.cosh(p - jnp.exp(x[:, None] - x[:999])))
 
     objective = accelerate(build_problem(cost, 0, (np.linspace(0, 1, 10_000),)).objective)
-    assert sum(np.size(array) for array in objective.function.data) < 30_000
+    assert sum(np.size(array) for array in objective.for_loop().function.data) < 30_000
 
 
 def test_a_nan_in_it_is_traced_to_its_line():
