@@ -35,6 +35,7 @@ from jaxgd.methods.bfgs import bfgs
 from jaxgd.methods.gradient_descent import gradient_descent
 from jaxgd.methods.lbfgs import lbfgs
 from jaxgd.methods.newton import newton
+from jaxgd.program.numeric import numeric
 from jaxgd.results import (
     Estimate,
     Fit,
@@ -89,6 +90,7 @@ __all__ = [
     "multistart",
     "newton",
     "no_improvement",
+    "numeric",
     "plot",
     "regress",
     "resume",
