@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgd.errors import CostError, InputTypeError, JaxgdError
 from jaxgd.inputs.arrays import Array
-from jaxgd.inputs.data import Arguments, read_arguments
+from jaxgd.inputs.data import Arguments, argument_names, as_tuple, read_arguments
 from jaxgd.inputs.labelled import NotTraceable
 from jaxgd.inputs.layout import Layout
 from jaxgd.inputs.sparse import Sparse
@@ -18,6 +18,7 @@ from jaxgd.inputs.stand_in import Sources, is_stand_in
 from jaxgd.program.broadcasting import refuse_column_against_vector, refuse_pairing_against_labels
 from jaxgd.program.failures import in_users_terms, is_about_tracing
 from jaxgd.program.integers import with_exact_integers
+from jaxgd.program.intervals import Interval, within_bounds
 from jaxgd.program.numeric import numeric, ones_for_tracers, opaque, rehearsed_by
 from jaxgd.program.program import Traced, trace
 from jaxgd.program.retrace import without_unread
@@ -55,43 +56,55 @@ def trace_user(
     role: str,
     swappable: bool = False,
     start: Array = None,
+    bounds: Interval | None = None,
 ) -> Trace:
     """Trace `function(params, *args)`, which messages call `role`.
 
     The arrays in `args` are traced. If the function needs their values, it gets them as they were
     given. If `swappable`, the program must be right for other arrays of the same types too.
-    `start` is a vector of parameters at which any `numeric` part of the function may be called.
+    Any `numeric` part is called at the vector `start`, and later only within `bounds`.
     """
     arguments = read_arguments(args, names)
 
     def perform() -> Any:
-        params = layout.treedef.unflatten(layout.leaves(start))
-        return function(params, *arguments.build(ones_for_tracers(arguments.arrays)))
+        (x,) = ones_for_tracers([np.ones(layout.size, layout.dtype) if start is None else start])
+        if bounds is not None and not isinstance(bounds[0], jax.core.Tracer):
+            x = np.clip(x, *bounds)
+        return function(layout.tree(x), *arguments.build(ones_for_tracers(arguments.arrays)))
 
-    with rehearsed_by(perform if isinstance(start, np.ndarray) else None):
-        return _trace_or_fall_back(function, layout, arguments, role, swappable)
+    with rehearsed_by(perform):
+        found = _trace_or_fall_back(function, layout, arguments, role, swappable)
+    if bounds is None:
+        return found
+    return replace(found, function=within_bounds(found.function, layout, *bounds))
 
 
-def trace_with_formula(
+def trace_cost(
     cost: Callable[..., Any],
-    gradient: Callable[..., Any],
+    gradient: Callable[..., Any] | None,
     layout: Layout,
-    args: Sequence[Any],
-    names: Sequence[str],
+    args: Any,
     start: Array,
-) -> tuple[Trace, Traced]:
-    """A cost and its gradient as a vector. Either is run as NumPy code if JAX cannot trace it."""
+    bounds: Interval | None,
+) -> tuple[Trace, Traced | None]:
+    """A cost, and any formula for its gradient as a vector. With one, both may be NumPy code."""
+    require_callable(cost, "cost", "cost(params, *args)")
+    args = as_tuple(args)
+    given = layout, args, argument_names(cost, len(args))
+    if gradient is None:
+        return trace_user(scalar_cost(cost), *given, "cost", False, start, bounds), None
+    require_callable(gradient, "gradient", "gradient(params, *args)")
 
     def as_vector(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arguments: layout.vector(function(*arguments), "The value of gradient")
 
     def either_way(function: Any, checked: Any, wrap: Any, role: str) -> Trace:
         try:
-            return trace_user(checked(function), layout, args, names, role, start=start)
+            return trace_user(checked(function), *given, role, False, start, bounds)
         except CostError as error:
             if error.__cause__ is None:
                 raise
-        return trace_user(checked(wrap(function)), layout, args, names, role, start=start)
+        return trace_user(checked(wrap(function)), *given, role, False, start, bounds)
 
     wrap = numeric if layout.size <= MAX_DIFFERENCED else opaque
     trace = either_way(cost, scalar_cost, wrap, "cost")
