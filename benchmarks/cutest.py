@@ -1,7 +1,8 @@
 """The default method on CUTEst, as the sif2jax package writes it.
 
 Development uses the half of the problems whose names have an even CRC. The other half is held
-out, to tell whether what works on the first is more than tuning.
+out, to tell whether what works on the first is more than tuning. Each problem gets a new process,
+so every time is that of a first call.
 """
 
 import argparse
@@ -9,7 +10,10 @@ import functools
 import importlib
 import importlib.util
 import json
+import multiprocessing
+import multiprocessing.connection
 import re
+import statistics
 import sys
 import time
 import types
@@ -28,6 +32,8 @@ import jaxgd
 LOWEST = Path(__file__).parents[2] / "shared" / "cutest-lowest.json"
 KINDS = ("free", "bounded", "constrained")
 VIOLATION = 1e-6  # the most that counts as feasible
+SMALL = 200  # parameters
+GRACE = 25  # seconds beyond a problem's limit, for loading, compiling and judging it
 
 
 class Case(NamedTuple):
@@ -41,9 +47,16 @@ class Case(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    converged: bool
-    lowest: bool
-    false: bool
+    converged: bool = False
+    lowest: bool = False
+    false: bool = False
+
+
+class Row(NamedTuple):
+    size: int = 0
+    seconds: float = np.nan
+    outcome: Outcome = Outcome()
+    account: str = "out of time"
 
 
 @functools.cache
@@ -61,7 +74,9 @@ def modules():
     vars(sys.modules["sif2jax"]).update({k: v for k, v in bases.items() if "Abstract" in k})
     return {
         name: dotted(path)
-        for path in sorted(root.glob("cutest/_[a-z]*/*.py"), key=lambda p: "equations" not in str(p))
+        for path in sorted(
+            root.glob("cutest/_[a-z]*/*.py"), key=lambda p: "equations" not in str(p)
+        )
         for name in re.findall(r"^class (\w+)\(", path.read_text(), re.MULTILINE)
     }
 
@@ -81,14 +96,15 @@ def load(name, lowest):
     return Case(name, lowest, lambda y: problem.objective(y, args), start, bounds, *sides)
 
 
-def cases(kinds, held_out=False, most=10_000, names=()):
-    listed = json.loads(LOWEST.read_text())
-    for kind in kinds:
-        for name, lowest in listed[kind].items():
-            if zlib.crc32(name.encode()) % 2 == held_out and (not names or name in names):
-                case = load(name, lowest)
-                if case.start.size <= most:
-                    yield case
+def listed(kinds, held_out=False, names=()):
+    """The kind, name and lowest known cost of each problem."""
+    table = json.loads(LOWEST.read_text())
+    return [
+        (kind, name, lowest)
+        for kind in kinds
+        for name, lowest in table[kind].items()
+        if zlib.crc32(name.encode()) % 2 == held_out and (not names or name in names)
+    ]
 
 
 def solve(case, seconds):
@@ -159,34 +175,96 @@ def judge_constrained(case, run):
     return Outcome(True, False, bool(is_lower))
 
 
-def summarise(title, outcomes):
-    if outcomes:
-        converged, lowest, false = np.sum(outcomes, 0)
-        print(
-            f"  {title}: {converged} of {len(outcomes)} converged ({converged / len(outcomes):.1%}),"
-            f" {lowest} at the lowest cost ({lowest / max(converged, 1):.1%} of those),"
-            f" {false} false successes"
-        )
+def by_jaxgd(case, seconds):
+    began = time.perf_counter()
+    run = solve(case, seconds)
+    taken = time.perf_counter() - began
+    outcome = (judge_constrained if case.equalities or case.inequalities else judge_free)(case, run)
+    note = "FALSE SUCCESS" if outcome.false else "" if outcome.lowest else f"{case.lowest:.8g}"
+    account = f"{run.status:<11}{run.steps:>6} steps {run.cost:>15.8g}  {note:<16}{run.method}"
+    return Row(case.start.size, taken, outcome, account)
 
 
-def main(kinds=KINDS, held_out=False, most=10_000, seconds=15.0, names=()):
+def by_slsqp(case, seconds):
+    began = time.perf_counter()
+    found = slsqp(case, case.start, maxiter=1000)
+    taken = time.perf_counter() - began
+    run = types.SimpleNamespace(converged=found.success, params=found.x, cost=found.fun)
+    return Row(case.start.size, taken, judge_constrained(case, run), f"SLSQP: {found.message}")
+
+
+def work(pipe, solver, name, lowest, most, seconds):
     warnings.simplefilter("ignore")
-    small, free, constrained = [], [], []
-    for case in cases(kinds, held_out, most, names):
-        began = time.perf_counter()
-        run = solve(case, seconds)
-        taken = time.perf_counter() - began
-        if case.equalities or case.inequalities:
-            constrained.append(outcome := judge_constrained(case, run))
-        else:
-            free.append(outcome := judge_free(case, run))
-            small += [outcome] * (case.start.size <= 200)
-        note = "FALSE SUCCESS" if outcome.false else "" if outcome.lowest else f"{case.lowest:.8g}"
-        print(f"  {case.name:<12}{case.start.size:>6} {run.status:<11}{run.steps:>6} steps", end="")
-        print(f"{taken:>7.2f} s {run.cost:>16.8g}  {note:<16}{run.method}", flush=True)
-    summarise("Free and bounded, up to 200 parameters", small)
-    summarise("Free and bounded", free)
-    summarise("Constrained", constrained)
+    jax.devices()
+    case = load(name, lowest)
+    pipe.send(Row(case.start.size) if case.start.size <= most else None)
+    if case.start.size <= most:
+        try:
+            pipe.send(solver(case, seconds))
+        except jaxgd.JaxgdError as error:
+            pipe.send(Row(case.start.size, account=f"refused: {error}"))
+
+
+def in_processes(solver, problems, most, seconds, workers):
+    """Each problem's row, from a process of its own that is ended if it overruns."""
+    modules()  # before the forks, which is safe while JAX has run nothing
+    context, waiting, running = multiprocessing.get_context("fork"), problems[::-1], {}
+    rows = {problem: Row() for problem in problems}
+    while waiting or running:
+        while waiting and len(running) < workers:
+            problem, (ours, theirs) = waiting.pop(), context.Pipe(duplex=False)
+            job = theirs, solver, *problem[1:], most, seconds
+            process = context.Process(target=work, args=job)
+            process.start()
+            theirs.close()
+            running[ours] = process, problem, time.monotonic() + seconds + GRACE
+        ready = multiprocessing.connection.wait(list(running), 1)
+        for pipe, (process, problem, deadline) in list(running.items()):
+            try:
+                if pipe in ready:
+                    rows[problem] = pipe.recv()
+                if time.monotonic() < deadline:
+                    continue
+            except EOFError:
+                pass
+            process.kill()
+            process.join()
+            del running[pipe]
+            if row := rows[problem]:
+                print(f"{problem[1]:<12}{row.size:>6}{row.seconds:>7.2f} s  {row.account}")
+                sys.stdout.flush()
+    return {problem: row for problem, row in rows.items() if row}
+
+
+def summary(title, rows):
+    converged, lowest, false = np.sum([row.outcome for row in rows], 0)
+    shares = converged / len(rows), lowest / max(converged, 1)
+    return (
+        f"| {title} | {len(rows)} | {converged} ({shares[0]:.1%}) | {lowest} ({shares[1]:.1%}) "
+        f"| {false} |"
+    )
+
+
+def main(kinds=KINDS, held_out=False, most=10_000, seconds=15.0, workers=2, peer=False, names=()):
+    problems = listed(kinds, held_out, names)
+    rows = in_processes(by_jaxgd, problems, most, seconds, workers)
+    free = [row for (kind, *_), row in rows.items() if kind != "constrained"]
+    constrained = [problem for problem in rows if problem[0] == "constrained"]
+    theirs = in_processes(by_slsqp, constrained if peer else [], most, seconds, workers)
+    groups = {
+        f"Free and bounded, up to {SMALL} parameters": [row for row in free if row.size <= SMALL],
+        "Free and bounded": free,
+        "Constrained": [rows[problem] for problem in constrained],
+        "Constrained, by SLSQP": list(theirs.values()),
+    }
+    print("\n| CUTEst | Problems | Converged | Of those, at the lowest cost | False successes |")
+    print("|---|---|---|---|---|")
+    print(*(summary(title, group) for title, group in groups.items() if group), sep="\n")
+    if ratios := [r for p in theirs if (r := theirs[p].seconds / rows[p].seconds) > 0]:
+        print(
+            f"\nFirst call, SLSQP's time over ours: {statistics.geometric_mean(ratios):.2f}x by "
+            f"geometric mean, {statistics.median(ratios):.2f}x by median"
+        )
 
 
 if __name__ == "__main__":
@@ -196,4 +274,6 @@ if __name__ == "__main__":
     parser.add_argument("--held-out", action="store_true", help="the odd half, not the even")
     parser.add_argument("--most", type=int, default=10_000, help="parameters")
     parser.add_argument("--seconds", type=float, default=15.0, help="for each problem")
+    parser.add_argument("--workers", type=int, default=2, help="processes at a time")
+    parser.add_argument("--peer", action="store_true", help="SLSQP too, on constrained problems")
     main(**vars(parser.parse_args()))
