@@ -8,19 +8,16 @@ import jax
 
 from jaxgd.errors import CostError, InputTypeError
 from jaxgd.inputs.arrays import Array
-from jaxgd.inputs.data import argument_names, as_tuple
 from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import read_bounds
 from jaxgd.problem.objective import Objective
 from jaxgd.program.indices import refuse_out_of_range
 from jaxgd.program.quotients import with_quotients_rounded
 from jaxgd.program.solvers import with_solvers_opened
-from jaxgd.program.tracing import Trace, require_callable, scalar_cost, trace_user
+from jaxgd.program.tracing import Trace, trace_cost
 from jaxgd.program.traits import traits_of
 from jaxgd.runtime import devices
 from jaxgd.runtime.control import is_tracing
-
-SIGNATURE = "cost(params, *args)"
 
 
 @dataclass(frozen=True)
@@ -46,20 +43,11 @@ def build_problem(
     traceable: bool = False,
 ) -> Problem:
     """Unless `traceable`, it refuses to be part of a traced function."""
-    require_callable(cost, "cost", SIGNATURE)
     layout, x = read_start(start)
-    args = as_tuple(args)
-    names = argument_names(cost, len(args))
-    trace = trace_user(scalar_cost(cost), layout, args, names, "cost")
+    trace, formula = trace_cost(cost, gradient, layout, args, x, read_bounds(bounds, layout))
     problem = problem_from(trace, layout, x, bounds, device, "cost", traceable=traceable)
-    if gradient is None:
+    if formula is None:
         return problem
-    require_callable(gradient, "gradient", "gradient(params, *args)")
-
-    def flat_gradient(*arguments: Any) -> Array:
-        return layout.vector(gradient(*arguments), "The value of gradient")
-
-    formula = trace_user(flat_gradient, layout, args, names, "gradient").function
     placed = devices.place(formula, problem.objective.sharding)
     return replace(problem, objective=replace(problem.objective, formula=placed))
 
