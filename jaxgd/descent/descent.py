@@ -1,6 +1,7 @@
 """One run in progress: what it has done, how far it may go next, and whether it has ended."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,11 @@ BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back
 REVIEW_RATIO = 1.5  # from one review to the next, so a run overshoots convergence by at most half
 ADAPTIVE_WEIGHT = 9  # a step with a line search and a solve, beside one of plain descent
 WAKE_BY = 10_000  # steps; longer than the usual warm-up
+
+
+class _Unlimited(Account):
+    def affordable(self, ahead: float) -> int:
+        return sys.maxsize
 
 
 class Descent:
@@ -116,6 +122,8 @@ class Descent:
     def account(self) -> Account | None:
         """What steps from Python may still take. None if these steps are always compiled."""
         method = self.method
+        if not method.compiles:
+            return _Unlimited(math.inf, 0)
         if self.draws is not None or not (method.adaptive or isinstance(method, GradientDescent)):
             return None
         return self.stepped.account(type(method), ADAPTIVE_WEIGHT if method.adaptive else 1)
@@ -123,7 +131,7 @@ class Descent:
     def begin(self, x: np.ndarray) -> None:
         """Start the current method afresh at `x`."""
         method, sharding = self.method, self.sharding
-        if sharding is None and self.account is not None:
+        if (sharding is None or not method.compiles) and self.account is not None:
             with np.errstate(all="ignore"):
                 state = method.init(self.stepped, x)
         else:

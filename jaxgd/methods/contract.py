@@ -24,6 +24,7 @@ class Method:
 
     name: str
     adaptive: ClassVar[bool] = True
+    compiles: ClassVar[bool] = True  # False if its steps use SciPy, and so run only from Python
 
     def init(self, objective: Any, x: Array) -> State:
         raise NotImplementedError
@@ -35,6 +36,14 @@ class Method:
     def has_proof(self, state: State) -> Array:
         """Whether it has shown a minimum at a kink, by more than the verdict could see there."""
         return False
+
+    def gain_left(self, state: State) -> Array:
+        """About how much lower the cost can go, if it knows."""
+        return np.inf
+
+    def duals(self, state: State) -> Any:
+        """What it has learnt of the constraints, if it honours them."""
+        return None
 
     def learning_rate(self, state: State) -> float | None:
         return None

@@ -49,6 +49,9 @@ class Newton(Method):
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
         return take_step(objective, state, dense_model(objective, state.x))[:2]
 
+    def gain_left(self, state: State) -> Array:
+        return state.memory.gain_left
+
 
 def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
     """For a cost that changes between steps: the next state, the cost, and the full Newton step."""

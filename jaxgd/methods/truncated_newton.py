@@ -50,7 +50,7 @@ def model_from_products(objective: Objective, x: Array) -> Model:
         inverse = xp.where(held | (scales == 0), 0, 1 / scales)
         return steihaug(times, -gradient, lambda v: inverse * v, region)
 
-    return Model(cost, gradient, held, hessian_diagonal, scales, times, solve, x.size**0.5)
+    return Model(cost, gradient, held, hessian_diagonal, scales, times, solve, is_iterative=True)
 
 
 def steihaug(times: Product, b: Array, precondition: Product, region: Region) -> Proposal:

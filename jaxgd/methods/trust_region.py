@@ -36,6 +36,7 @@ class Memory(NamedTuple):
     radius: Array  # infinite until a full Newton step has failed
     shift: Array  # the last that the Hessian needed, from which the next search starts
     accuracy: Array  # how well the model has predicted, which is all that a solver need match
+    gain_left: Array
     idle: Array
 
 
@@ -68,13 +69,13 @@ class Model(NamedTuple):
     scales: Array  # the same, but positive for each parameter that has any effect
     times: Callable[[Array], Array]
     solve: Callable[[Array, Array, Region], Proposal]
-    leash: float = 1.0  # the length of a step, in sizes of the largest entry
+    is_iterative: bool = False
 
 
 def first_state(x: Array) -> State:
     number, zeros = x.dtype.type, namespace(x).zeros_like(x)
     zero, radius, accuracy = number(0), number(np.inf), number(ROUGHEST)
-    return State(x, memory=Memory(x, zeros, zero, radius, zero, accuracy, np.int32(0)))
+    return State(x, memory=Memory(x, zeros, zero, radius, zero, accuracy, radius, np.int32(0)))
 
 
 def assumed_curvature(x: Array, gradient: Array, hessian_diagonal: Array) -> Array:
@@ -113,7 +114,9 @@ def take_step(objective: Objective, state: State, model: Model) -> tuple[State, 
     arrived = ~is_limited & has_arrived(x, step, cost, hessian_diagonal, old.start, eps, MARGIN)
     idle = either(new.cost < cost - noise, np.int32(0), old.idle + 1)
     radius, shift = either(radius > 0, radius, old.radius), either(shift > 0, shift, old.shift)
-    memory = Memory(old.start, scales, size, radius, shift, accuracy, idle)
+    missed = (predicted * (abs(1 - ratio) + model.is_iterative * old.accuracy**2)).astype(x.dtype)
+    gain_left = either(is_limited | (length != 1), x.dtype.type(np.inf), missed)
+    memory = Memory(old.start, scales, size, radius, shift, accuracy, gain_left, idle)
     return State(new.x, arrived | (length == 0) | (idle >= PATIENCE), memory), cost, step
 
 
@@ -127,7 +130,8 @@ def _region(x: Array, old: Memory, model: Model, scales: Array, size: Array) -> 
     radius = either(is_open, first + (first == 0), radius)
     # Curvature alone would let a parameter that hardly matters here go any distance, while the
     # fall in the others hides the harm. So none may move by more than the largest one's size.
-    leash = either(size > 0, (radius / (size * model.leash)) ** 2, size)
+    # Where they are many, that holds for their mean move.
+    leash = either(size > 0, (radius / size) ** 2 / (x.size if model.is_iterative else 1), size)
     return Region(xp.maximum(scales, leash), radius, is_open, old.shift, old.accuracy)
 
 

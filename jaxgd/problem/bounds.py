@@ -97,7 +97,7 @@ def _with_ends(box: Array, entries: slice, ends: Array) -> Array:
     return box
 
 
-def _floats(ends: Any, name: str) -> Array:
+def as_floats(ends: Any, name: str) -> Array:
     return to_floats(jnp.asarray(ends) if is_traced(ends) else ends, name)
 
 
@@ -158,10 +158,12 @@ def _ends(pair: Any, shape: tuple[int, ...], name: str) -> Array:
                 raise InputError(f"{name} must hold {size} (low, high) pairs, one for each entry.")
             lows = [-np.inf if low is None else low for low, _ in pairs]
             highs = [np.inf if high is None else high for _, high in pairs]
-            return _floats([lows, highs], name)
+            return as_floats([lows, highs], name)
         if len(pair) != 2:
             raise InputError(f"{name} must be (low, high), not {len(pair)} values.")
-    low, high = (_floats(far if e is None else e, name) for e, far in zip(pair, (-np.inf, np.inf)))
+    low, high = (
+        as_floats(far if e is None else e, name) for e, far in zip(pair, (-np.inf, np.inf))
+    )
     try:
         xp = jnp if is_traced(pair) else np
         return xp.stack([xp.broadcast_to(end, shape).ravel() for end in (low, high)])
