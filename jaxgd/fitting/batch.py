@@ -1,102 +1,166 @@
-"""The compiled part of `fit_many`: the plain case of a fit, vmapped, from raw data to errors."""
+"""The compiled part of `fit_many`: the steps of each fit, and then its verdict and its numbers.
 
-from typing import NamedTuple
+Only the steps may be on an accelerated objective.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd.fitting.plain import attempt
-from jaxgd.fitting.statistics import goodness, sum_of_squares, total_squares
-from jaxgd.fitting.uncertainty import on_bound
+from jaxgd.descent import loop
+from jaxgd.fitting import robust
+from jaxgd.fitting.buckets import Own, Weighing, in_place
+from jaxgd.fitting.goodness import deviance_law, deviance_moments
+from jaxgd.fitting.noise import Weighed
+from jaxgd.fitting.observations import is_no_count
+from jaxgd.fitting.spread import on_bound, released_errors, root_of
+from jaxgd.fitting.statistics import goodness, sum_of_squares
 from jaxgd.inputs.arrays import Array
+from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.linear import diagonal
-from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.problem.least_squares import Counts, LeastSquares
 from jaxgd.runtime.devices import OptionalSharding, split_batch
+from jaxgd.verdict.optimality import assess
 
 
 class Job(NamedTuple):
-    """What one fit has of its own. `xs` are by their position in the traced data."""
+    """One fit, which has come from `start` to `x`, and may take `limit` more steps."""
 
-    y: Array
-    sigma: Array | None
-    xs: dict[int, Array]
+    own: Own
     start: Array
+    x: Array
+    scale: Array  # of a robust loss
     limit: Array
 
 
+class Shared(NamedTuple):
+    objective: LeastSquares
+    sigma: Array | None
+    weighed: Weighed
+
+
 class Rules(NamedTuple):
-    absolute_sigma: bool
-    drop: bool  # missing points get a weight of 0, where that is proved to leave them out
+    weighing: Weighing
+    loss: str | None
+    finds_scale: bool
+
+
+class Stepped(NamedTuple):
+    x: Array
+    scale: Array
+    steps: Array
+    done: Array
 
 
 class Outcome(NamedTuple):
-    """The numbers stand only if the fit is `settled`. A `slow` one ran out of steps."""
+    """The errors stand only if the fit is `settled`. One that is not `clean` is left to `fit`."""
 
     numbers: dict[str, Array]
     settled: Array
-    slow: Array
-    at_bound: Array
+    clean: Array
 
 
-def fit_groups(
-    objective: LeastSquares,
-    sigma: Array | None,
+def on_each(
+    shared: Shared,
     jobs: Job,
+    of: Callable[..., Any],
     groups: int,
     rules: Rules,
     over: OptionalSharding,
+) -> Any:
+    """A group steps until its slowest fit is done. Each device takes its `groups` one by one."""
+
+    def part(shared: Shared, jobs: Job) -> Any:
+        def one(job: Job) -> Any:
+            weighed = rules.weighing(job.own, shared.sigma, shared.weighed)
+            data = in_place(weighed, job.own, rules.weighing)
+            objective = shared.objective.with_data(data)
+            if rules.loss is not None:
+                objective = replace(objective, loss=rules.loss, scale=job.scale)
+            clean = jnp.isfinite(weighed.constant)
+            for array in (job.start, *data.values()):
+                clean &= jnp.isfinite(array).all()
+            return of(objective, job, weighed, clean, rules)
+
+        return lax.map(one, jobs, batch_size=len(jobs.x) // groups)
+
+    return split_batch(part, over)(shared, jobs)
+
+
+def take_steps(
+    objective: LeastSquares, job: Job, data: Weighed, clean: Array, rules: Rules
+) -> Stepped:
+    objective, method, limit = objective.for_loop(), LevenbergMarquardt(), job.limit * clean
+
+    def descend(objective: LeastSquares, x: Array, limit: Array) -> tuple[Array, Array, Array]:
+        state, steps = loop.until_done(objective, method, loop.init(objective, method, x), limit)
+        return state.x, steps, state.done
+
+    x = objective.clip(job.x)
+    if not rules.finds_scale:
+        x, steps, done = objective.evaluator.loop(descend, objective, x, limit)
+        return Stepped(x, job.scale, steps, done)
+
+    def scale_at(x: Array) -> Array:
+        sizes = jnp.sort(jnp.abs(objective.residuals(x)))[
+            robust.scale_ranks(objective, data.points)
+        ]
+        return robust.scale_from(sizes, str(rules.loss), objective.eps).astype(x.dtype)
+
+    def one_round(now: Stepped) -> Stepped:
+        scale = scale_at(now.x)
+        x, steps, done = descend(replace(objective, scale=scale), now.x, limit)
+        is_settled = abs(scale_at(x) / scale - 1) < robust.SCALE_SETTLED
+        return Stepped(x, scale, now.steps + jnp.maximum(steps, 1), done & is_settled)
+
+    def unfinished(now: Stepped) -> Array:
+        return ~now.done & (now.steps < robust.USUAL_ROUNDS * limit)
+
+    return lax.while_loop(
+        unfinished, one_round, Stepped(x, job.scale, jnp.int32(0), jnp.bool(False))
+    )
+
+
+def conclude(
+    objective: LeastSquares, job: Job, data: Weighed, clean: Array, rules: Rules
 ) -> Outcome:
-    """Every job's outcome. `sigma` is for jobs without their own.
-
-    A group steps until its slowest fit is done. Each device takes its `groups` one by one.
-    """
-
-    def part(shared: tuple[LeastSquares, Array | None], jobs: Job) -> Outcome:
-        def one(job: Job) -> Outcome:
-            own = job._replace(sigma=shared[1]) if job.sigma is None else job
-            return _fit_one(shared[0], own, rules)
-
-        return lax.map(one, jobs, batch_size=len(jobs.y) // groups)
-
-    return split_batch(part, over)((objective, sigma), jobs)
-
-
-def _fit_one(objective: LeastSquares, job: Job, rules: Rules) -> Outcome:
-    y, weight, points, log_sigmas = _weighed(job.y, job.sigma, rules.drop)
-    data = {0: y, **job.xs} if weight is None else {0: y, 1: weight, **job.xs}
+    x, box, noise = job.x, objective.bounds, rules.weighing.noise
     # Whatever `fit` would refuse, or would treat otherwise, is left to `fit`.
-    clean = jnp.isfinite(log_sigmas) & (job.limit > 0)
-    for array in (job.start, *data.values()):
-        clean &= jnp.isfinite(array).all()
-    if (box := objective.bounds) is not None:
+    if box is not None:
         clean &= jnp.all((box.clip(job.start) == job.start) | (box.low == box.high))
-
-    objective = objective.with_data(data)
-    arguments = objective, objective.clip(job.start), job.limit * clean
-    found = objective.evaluator.loop(attempt, *arguments)
+    local, _, settled = assess(objective, x, job.start)
+    cost, root, rank = local.cost, local.root, jnp.sum(~local.held)
+    if rules.loss is not None:
+        cost, _, gram = replace(objective, loss=None).normal_equations(x)
+        root = root_of(gram, local.held)
+    inverse = (root[:, None] * root).sum(2)
     # Squares of float32 values leave its range in units that are not at all extreme.
-    is_wide = found.cost.dtype == jnp.result_type(float)
-    chi_square = 2 * found.cost if is_wide else sum_of_squares(objective.residuals(found.x))
-    total = total_squares(y.ravel(), None if weight is None else weight.ravel())
-    unit = found.unit.astype(float)
-    rank, bound = jnp.sum(unit > 0), on_bound(box, found.x)
-    facts = goodness(chi_square, total, points, rank, log_sigmas, rules.absolute_sigma)
-    variance = 1 if rules.absolute_sigma else facts["reduced_chi_square"]
-    covariance = found.inverse * unit[:, None] * unit * variance
-    covariance = jnp.where(bound[:, None] | bound, jnp.nan, covariance)
-    errors = {"covariance": covariance, "stderr": jnp.sqrt(diagonal(covariance))}
-    numbers = {"params": found.x, "steps": found.steps, **errors, **facts}
-    settled = clean & found.plain & (points > rank)
-    return Outcome(numbers, settled, clean & ~settled & ~found.done, bound.any())
-
-
-def _weighed(y: Array, sigma: Array | None, drop: bool) -> tuple[Array, Array | None, Array, Array]:
-    """y, its weights, the number of points and the sum of the logarithms of sigma."""
-    if sigma is None:
-        return y, None, y.size, 0.0
-    sigma, present = jnp.broadcast_to(sigma, y.shape), jnp.ones(y.shape, bool)
-    if drop:  # a sigma that is not positive stays, to be refused
-        present = (jnp.isfinite(y) & jnp.isfinite(sigma)) | (sigma <= 0)
-    weight = jnp.where(present, 1 / sigma, 0).astype(y.dtype)
-    log_sigmas = jnp.where(present, jnp.log(sigma), 0).sum(dtype=float)
-    return jnp.where(present, y, 0), weight, present.sum(), log_sigmas
+    is_exact = isinstance(objective, Counts) or cost.dtype == jnp.result_type(float)
+    chi_square = 2 * cost if is_exact else sum_of_squares(objective.residuals(x))
+    total = noise.total(data)
+    numbers = goodness(chi_square, total, data.points, rank, data.constant, noise.is_known)
+    variance = 1 if noise.is_known else numbers["reduced_chi_square"]
+    numbers["shift"], numbers["terms"] = jnp.zeros(()), numbers["dof"].astype(float)
+    if rules.loss is not None:
+        given = x, inverse, rank, data.points, robust.size_of(data)
+        factor, _, is_honest = robust.huber_factor(objective, *given)
+        variance, settled = factor**2, settled & is_honest
+    if isinstance(objective, Counts):
+        clean &= ~is_no_count(data.y).any()
+        moments = deviance_moments(objective, x)
+        law = deviance_law(moments, moments.pull @ inverse @ moments.pull, rank)
+        numbers["shift"], numbers["terms"] = law
+        inverse = (local.axes[:, None] * local.axes).sum(2)
+    bound = on_bound(box, x)
+    covariance = jnp.where(bound[:, None] | bound, jnp.nan, inverse * variance)
+    numbers |= {"covariance": covariance, "stderr": jnp.sqrt(diagonal(covariance))}
+    if box is not None:
+        numbers["released"] = (
+            released_errors(gram if rules.loss else objective.normal_equations(x)[2], box)
+            * variance**0.5
+        )
+    clean &= (data.points > rank) & jnp.isfinite(cost)
+    return Outcome(numbers, clean & settled & jnp.isfinite(inverse.sum()), clean)

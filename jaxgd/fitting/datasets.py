@@ -1,29 +1,32 @@
-"""The inputs of `fit_many`: which are shared by all fits, and which have a row for each."""
+"""The inputs of `fit_many` as arrays: which all fits share, and which have a row for each."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgd.errors import InputError, JaxgdError
-from jaxgd.fitting.fit import Options, fit_model
-from jaxgd.fitting.model import Model, read_x
+from jaxgd.fitting.buckets import Bucket, Own, by_program, swapped
+from jaxgd.fitting.model import Model
+from jaxgd.fitting.noise import Normal
 from jaxgd.fitting.observations import (
     Observations,
+    read_noise,
+    read_numbers,
+    read_sigma,
     read_values,
-    refuse_not_positive,
-    trace_residuals,
+    refuse_impossible,
 )
-from jaxgd.fitting.starts import read_starts
-from jaxgd.inputs.arrays import Array, is_table, namespace, refuse_misaligned, to_array, to_floats
-from jaxgd.inputs.layout import read_start
-from jaxgd.program.program import Traced
-from jaxgd.results import Fit, trees
+from jaxgd.fitting.options import Options
+from jaxgd.fitting.predictors import map_in_order, name_of, read_x
+from jaxgd.fitting.residuals import trace_model
+from jaxgd.fitting.starts import is_named, read_starts
+from jaxgd.inputs.arrays import Array, is_table, namespace, refuse_misaligned, to_array
+from jaxgd.program.chaining import output_of
+from jaxgd.program.frozen import snapshot
 from jaxgd.runtime import devices
-
-Rows = slice | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,20 @@ class Datasets:
     Arrays with such rows are JAX's if they came on the device that fits them, and else NumPy's.
     """
 
-    model: Model
     x: Any
     own_x: bool
     ys: Array
     sigma: Array | None
-    starts: np.ndarray
-    options: Options
+    noise: Normal
+    x_name: str | None
+
+    groups = None
+
+    def __len__(self) -> int:
+        return len(self.ys)
 
     def is_own(self, array: Any) -> bool:
-        return self.own_x and np.shape(array) == self.ys.shape
+        return self.own_x and _has_rows(array, self.ys.shape)
 
     @property
     def own_sigma(self) -> bool:
@@ -57,43 +64,35 @@ class Datasets:
 
     def row(self, index: int) -> Observations:
         """The data of one fit."""
-        x = self.x
+        x, sigma = self.x, self.sigma
         if self.own_x:
-            _, leaves, treedef = trees.flatten(x)
-            x = treedef.unflatten([np.asarray(a[index]) if self.is_own(a) else a for a in leaves])
-        sigma = self.sigma
+            x = map_in_order(lambda a: np.array(a[index]) if self.is_own(a) else a, x)
         sigma = np.asarray(sigma[index]) if sigma is not None and self.own_sigma else sigma
-        return Observations(x, np.asarray(self.ys[index]), sigma)
+        return Observations(x, np.asarray(self.ys[index]), sigma, self.noise, (self.x_name, None))
 
-    def own_inputs(self, function: Traced, first: int, rows: Rows) -> dict[int, Array]:
-        """The x of `rows`, by position in the data of `function`, where x begins at `first`."""
-        arrays = [a for a in trees.flatten(self.x)[1] if isinstance(a, np.ndarray | jax.Array)]
-        own = ((i, a) for i, a in enumerate(arrays, first) if self.is_own(a))
-        return {i: a[rows].astype(function.data[i].dtype, copy=False) for i, a in own}
-
-    def single(self, index: int) -> Fit:
-        data, start = self.row(index), self.starts[index]
-        if data.sigma is not None:
-            refuse_not_positive(data.sigma)
-        read_start(self.model.shown.result(start))  # refuses one that is not finite
-        return fit_model(self.model, start, data, replace(self.options, progress=False))
+    def buckets(self, model: Model) -> list[Bucket]:
+        first = self.row(0)
+        predictions = model.trace(first.x, swappable=self.own_x)
+        stacks = [a if self.is_own(a) else None for a in jax.tree.leaves(self.x)]
+        if (xs := swapped(predictions, first.x, stacks)) is None:
+            return by_program(model, range(len(self)), self.row)
+        own = Own(self.ys, self.sigma if self.own_sigma else None, xs)
+        return [Bucket(np.arange(len(self)), first, predictions, own)]
 
 
 def read_datasets(
     function: Any, x: Any, ys: Any, start: Any, sigma: Any, options: Options
-) -> Datasets:
-    refuse_misaligned({"ys": ys, "x": x, "sigma": sigma, "start": start})
+) -> tuple[Model, np.ndarray, Datasets]:
+    """The model, a start for each data set, and the data sets."""
+    _refuse_misaligned(x, ys, sigma, start)
     sharding = devices.batch_sharding(devices.sharding_of((), options.device))
     ys = _read_ys(ys, sharding)
-    sigma = None if sigma is None else _read_sigma(sigma, ys, sharding)
+    sigma, noise = _read_sigma(sigma, ys, options, sharding)
 
-    def assemble(model: Model, starts: np.ndarray) -> Datasets:
-        model = model.named_after(x)
-        datasets = Datasets(
-            model, *_read_x(model, x, ys.shape, sharding), ys, sigma, starts, options
-        )
+    def assemble(model: Model, starts: np.ndarray) -> tuple[Model, np.ndarray, Datasets]:
+        datasets = Datasets(*_read_x(model, x, ys.shape, sharding), ys, sigma, noise, name_of(x))
         try:
-            return replace(datasets, model=trace_residuals(model, datasets.row(0))[0])
+            return trace_model(model, datasets.row(0))[0], starts, datasets
         except InputError as error:
             lengths = {np.shape(a)[:1] for a in jax.tree.leaves(datasets.x)}
             if not datasets.own_x and lengths == {ys.shape[:1]} and ys.shape[1] != len(ys):
@@ -105,11 +104,33 @@ def read_datasets(
     return assemble(*read_starts(function, start, options.bounds, ys.shape, assemble))
 
 
+def _refuse_misaligned(x: Any, ys: Any, sigma: Any, start: Any) -> None:
+    """The rows of a frame are data sets, and those of a series are points, unless it is a start."""
+    named = {"x": x, "sigma": sigma}
+    frames = {
+        name: part
+        for name, part in named.items()
+        if is_table(part) and part.shape == getattr(ys, "shape", None)
+    }
+    refuse_misaligned(
+        {"ys": ys if is_table(ys) else None, "start": None if is_named(start) else start, **frames}
+    )
+    points = {name: part for name, part in named.items() if name not in frames}
+    refuse_misaligned(points | {"ys": ys if isinstance(ys, list | tuple) else None})
+
+
 def _read_ys(ys: Any, sharding: devices.OptionalSharding) -> Array:
-    ys = devices.numpy_unless_on(sharding, to_floats(ys, "ys", masked_as_nan=True))
+    ys = devices.numpy_unless_on(sharding, read_numbers(ys, "ys"))
     if ys.ndim < 2 or not ys.size:
-        raise InputError(f"ys must have a row for each data set, but has shape {ys.shape}.")
+        raise InputError(
+            f"ys must have a row for each data set, but has shape {ys.shape}. For a long table, "
+            "pass its column of labels as by=."
+        )
     return ys[:, :, 0] if ys.ndim == 3 and ys.shape[2] == 1 else ys
+
+
+def _has_rows(leaf: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array) and leaf.shape == shape
 
 
 def _read_x(
@@ -119,37 +140,43 @@ def _read_x(
     is_sequence = isinstance(x, list | tuple) and len(x) == shape[0]
     is_rows = is_sequence and all(getattr(row, "shape", None) == shape[1:] for row in x)
     stacks = is_rows or (is_table(x) and x.shape == shape)
-    whole = to_array(x, "x", masked_as_nan=True) if stacks else read_x(x, "x")
-    is_own = any(np.shape(a) == shape for a in jax.tree.leaves(whole))
+    whole = to_array(x, "x", masked_as_nan=True) if stacks else read_x(x)
+    is_own = any(_has_rows(a, shape) for a in jax.tree.leaves(whole))
     if is_own:
         with suppress(JaxgdError):  # the rows may be predictors, as many as there are data sets
-            is_own = output_shape(model.trace(whole).function) != shape[1:]
+            is_own = output_of(model.trace(whole).function).shape != shape[1:]
 
     def kept(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray | jax.Array):
-            return leaf
+            return snapshot(leaf)
         has_rows = is_own and leaf.shape == shape
         return devices.numpy_unless_on(sharding, leaf) if has_rows else np.array(leaf)
 
-    _, leaves, treedef = trees.flatten(read_x(x, "x") if stacks and not is_own else whole)
-    return treedef.unflatten(map(kept, leaves)), is_own
+    return map_in_order(kept, read_x(x) if stacks and not is_own else whole), is_own
 
 
-def output_shape(function: Traced) -> tuple[int, ...]:
-    return function.program.avals[function.program.outputs[0]].shape
+def _read_sigma(
+    sigma: Any, ys: Array, options: Options, sharding: devices.OptionalSharding
+) -> tuple[Array | None, Normal]:
+    """Of the shape of `ys`, unless it is shared; and the noise model."""
 
+    def noise_for(sigma: Array | None) -> Normal:
+        return read_noise(options.noise, ys.dtype, ys.shape[1:], sigma, options.absolute_sigma)
 
-def _read_sigma(sigma: Any, ys: Array, sharding: devices.OptionalSharding) -> Array:
-    """Of the shape of `ys`, unless it is shared."""
-    array = devices.numpy_unless_on(sharding, to_floats(sigma, "sigma", masked_as_nan=True))
+    if sigma is None:
+        return None, noise_for(None)
+    array = devices.numpy_unless_on(sharding, read_numbers(sigma, "sigma"))
     per_set = (len(ys),) + (1,) * (ys.ndim - 1)
     if array.shape in (ys.shape, per_set):
-        return namespace(array).broadcast_to(array, ys.shape)
-    array = read_values(np.asarray(array), "sigma")
-    if array.size != 1 and array.shape != ys.shape[1:]:
+        array, noise = namespace(array).broadcast_to(array, ys.shape), noise_for(np.ones(()))
+        return read_sigma(array, ys.dtype, ys.shape, noise), noise
+    array = read_values(np.array(array), "sigma")
+    noise = noise_for(array)
+    if array.shape == ys.shape[:1] != ys.shape[1:2] and array.size > 1:
         raise InputError(
             f"sigma has shape {array.shape}. Give one number, shape {ys.shape[1:]} for all data "
             f"sets alike, {per_set} for one number each, or {ys.shape}."
         )
-    refuse_not_positive(array)
-    return array.astype(ys.dtype).reshape(()) if array.size == 1 else array.copy()
+    array = read_sigma(array, ys.dtype, ys.shape[1:], noise)
+    refuse_impossible(Observations(None, np.zeros(ys.shape[1:]), array, noise))
+    return array, noise

@@ -1,39 +1,89 @@
 """`uncertainty`: standard errors for a run whose cost is a negative log-likelihood."""
 
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
 from jaxgd.descent.request import judged
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.fitting.fit import MAX_PARAMETERS
-from jaxgd.fitting.uncertainty import estimate_fields
+from jaxgd.fitting.blocks import blocks
+from jaxgd.fitting.lockstep import Points, Stack
+from jaxgd.fitting.options import MAX_PARAMETERS
+from jaxgd.fitting.profile import Landscape
+from jaxgd.fitting.scaling import refuse_scaled
+from jaxgd.fitting.spread import on_bound, released_errors, spread_of
+from jaxgd.inputs.arrays import positive_number
+from jaxgd.problem.objective import Objective
 from jaxgd.results import Estimate, Run, Status
+from jaxgd.verdict.finding import Cause
+from jaxgd.verdict.messages import about_cause
 from jaxgd.verdict.verdict import examine
 
+HEAVY_WORK = 10**5  # numbers computed; with so many rows, the Hessian barely changes on a profile
 
-def uncertainty(run: Run) -> Estimate:
+
+def uncertainty(run: Run, errordef: float | None = None) -> Estimate:
     """Standard errors from the inverse Hessian at the minimum of `run`.
 
-    The cost must be the negative log-likelihood summed over the observations. A mean would make
-    the errors too large by the square root of their number.
+    Args:
+        errordef: The rise in the cost at one standard error, as in MINUIT: 1 for a chi-square, and
+            0.5 for a negative log-likelihood summed over the observations. Without it the cost is
+            taken as the second, unless it is plainly a mean, or a squared error of another scale.
 
     >>> import jaxgd
-    >>> run = jaxgd.minimize(lambda mean: ((mean - 3) / 0.5) ** 2 / 2, 0)
-    >>> round(uncertainty(run).stderr, 6)
+    >>> run = jaxgd.minimize(lambda mean: ((mean - 3) / 0.5) ** 2, 0)
+    >>> round(uncertainty(run, errordef=1).stderr, 6)
     0.5
     """
     if not isinstance(run, Run):
         raise InputTypeError(
             f"uncertainty takes the result of minimize, not a {type(run).__name__}."
         )
+    rise = 0.5 if errordef is None else positive_number(errordef, "errordef")
     if not run.converged:
         raise InputError(f"Errors have meaning only at a minimum. {run.message}")
-    problem = run.checkpoint.request.traced(run.params)
+    request = run.checkpoint.request
+    problem = request.traced(run.params)
     if problem.layout.size > MAX_PARAMETERS:
         raise InputError(f"A covariance is limited to {MAX_PARAMETERS:,} parameters.")
-    objective = judged(problem)
-    finding = examine(
-        objective, problem.start, run.checkpoint.run_state.start, dense=MAX_PARAMETERS
-    )
+    objective, x = judged(problem), problem.start
+    finding = examine(objective, x, run.checkpoint.run_state.start, dense=MAX_PARAMETERS)
+    if finding.cause == Cause.RULE:
+        raise InputError(f"The gradient gives no errors. {about_cause(objective, finding)}")
     if finding.at_kink:
         raise InputError("The minimum lies at a kink, where curvature gives no errors.")
-    message = "Errors are from the Hessian, with the cost as a negative log-likelihood."
-    fields = estimate_fields(objective, problem.layout, finding, 1.0, message)
-    return Estimate(**fields, converged=True, status=Status.CONVERGED)
+    spread = spread_of(problem.layout, x, finding.local, objective.bounds)
+    spread = replace(spread, scatter=math.sqrt(2 * rise), refit=Refit(request, run.params))
+    if objective.bounds is not None and on_bound(objective.bounds, x).any():
+        hessian = objective.derivatives(x)[2]
+        spread = replace(spread, released=released_errors(hessian, objective.bounds))
+    if errordef is None:
+        refuse_scaled(objective, x, spread.root)
+        meaning = "the cost as a summed negative log-likelihood. For a chi-square, pass errordef=1"
+    else:
+        meaning = f"errordef={rise:g}"
+    message = f"Errors are from the Hessian, with {meaning}.{spread.remark()}"
+    return Estimate(**spread.fields(), converged=True, status=Status.CONVERGED, message=message)
+
+
+@dataclass(frozen=True)
+class Refit:
+    request: Any
+    params: Any
+
+    def landscape(self, x: np.ndarray) -> Landscape:
+        objective = judged(self.request.traced(self.params))
+        stack = Stack(objective, {})
+        landscape = Landscape(x, objective.bounds, objective.eps, stack.points)
+        if objective.work * len(x) < HEAVY_WORK:
+            return landscape
+        hessian = objective.derivatives(x)[2]
+
+        def rough(xs: np.ndarray, rows: np.ndarray) -> Points:
+            cost, gradient = stack.map(Objective.value_and_grad, xs, rows)
+            curvature = blocks(np.broadcast_to(hessian, (len(xs), *hessian.shape)))
+            return Points(xs, cost.astype(float), gradient.astype(float), curvature)
+
+        return landscape._replace(rough=rough)

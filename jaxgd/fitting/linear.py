@@ -9,9 +9,9 @@ import numpy as np
 from jaxgd.inputs.arrays import Array
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.runtime.devices import is_mesh
-from jaxgd.verdict.local import Local, from_normal_equations, is_finite
-from jaxgd.verdict.tolerances import shortfall
-from jaxgd.verdict.verdict import Finding, Kind
+from jaxgd.verdict.finding import Finding, Kind
+from jaxgd.verdict.local import Local, from_normal_equations
+from jaxgd.verdict.verdict import by_step
 
 MAX_ROUNDS = 5
 ILL_CONDITIONED = 300  # the Jacobian's condition number; its square times eps is 1e-11
@@ -23,7 +23,7 @@ def solve_linear(objective: LeastSquares, start: np.ndarray) -> tuple[Finding, i
     x = start
     for steps in range(MAX_ROUNDS):
         local = from_normal_equations(objective, x)
-        finding = _finding(objective, x, start, local)
+        finding = by_step(objective, x, start, local)
         if finding.kind == Kind.NOT_FINITE or (steps and finding.left.max() <= 1e-3):
             break
         if steps and _needs_refinement(objective, local):
@@ -32,15 +32,6 @@ def solve_linear(objective: LeastSquares, start: np.ndarray) -> tuple[Finding, i
     if finding.kind != Kind.NOT_FINITE and _needs_refinement(objective, local):
         finding = _refined(objective, finding, start)
     return finding, steps
-
-
-def _finding(objective: LeastSquares, x: np.ndarray, start: np.ndarray, local: Local) -> Finding:
-    with np.errstate(all="ignore"):
-        left = shortfall(x, local.step, local.cost, local.hessian_diagonal, start, objective.eps)
-    kind = Kind.MINIMUM if left.max() <= 1 else Kind.SHORT
-    return Finding(
-        kind if is_finite(local) else Kind.NOT_FINITE, x, local, left, ill_conditioned=True
-    )
 
 
 def _needs_refinement(objective: LeastSquares, local: Local) -> bool:
@@ -76,7 +67,7 @@ def _refined(objective: LeastSquares, finding: Finding, start: np.ndarray) -> Fi
             [math.fsum([*row.tolist(), rest]) for row, rest in zip(products, rests)]
         )
         cost = float(np.sum((high + low) ** 2) / 2)
-        finding = _finding(
+        finding = by_step(
             objective, x, start, replace(local, cost=cost, step=-root @ (gradient @ root))
         )
         if finding.left.max() <= 1e-7:

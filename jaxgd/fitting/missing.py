@@ -6,68 +6,125 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.errors import InputError, JaxgdError, NotFiniteError, unknown_name
+from jaxgd.errors import InputError, JaxgdError, NotFiniteError
 from jaxgd.fitting.model import Model
-from jaxgd.fitting.observations import Observations, trace_residuals
+from jaxgd.fitting.observations import Observations
+from jaxgd.fitting.pointwise import is_pointwise, values_of
+from jaxgd.fitting.predictors import map_in_order
+from jaxgd.fitting.residuals import shape_against_y, trace_model
 from jaxgd.inputs.arrays import Array, first_not_finite
 from jaxgd.inputs.data import Columns
-from jaxgd.program.program import Program, trace
-from jaxgd.program.rows import plan_passes
+from jaxgd.inputs.frames import library_of, take_rows
 from jaxgd.program.tracing import Trace
 from jaxgd.runtime.devices import is_sharded
 
-
-def should_drop(missing: Any) -> bool:
-    if missing not in ("raise", "drop"):
-        raise unknown_name("missing =", missing, ("raise", "drop"))
-    return missing == "drop"
+AGREEMENT = 100  # times eps: the rounding within which two values of a model are the same
 
 
 def trace_present(
-    model: Model, data: Observations, missing: Any
+    model: Model, start: np.ndarray, data: Observations, missing: str
 ) -> tuple[Model, Observations, Trace]:
-    """Like `trace_residuals`, on the points that have all their values."""
-    drop = should_drop(missing)
-    model, traced = trace_residuals(model, data)
-    if not (bad := with_missing(data, model, traced)):
-        return model, data, traced
-    if not drop:
-        raise _refusal(*next(iter(bad.items())), len(data.y))
-    keep = _complete_points(data, list(bad.values()))
-    kept = _only(data, keep)
+    """Like `trace_model`, with only the points that have all their values.
+
+    Their x is left whole, unless leaving rows out of it makes no difference to the model.
+    """
+    model, whole = trace_model(model, data)
+    gaps_in_x = missing_in_x(data.x, whole)
+    if not (gaps := missing_in_y(data) | gaps_in_x):
+        return model, data, whole
+    if missing != "drop":
+        raise _refusal(*next(iter(gaps.items())), len(data.y))
+    keep = _complete_points(data, list(gaps.values()), shape_against_y(whole, data))
+    if (fewer := with_fewer_points(model, start, data, keep, not gaps_in_x)) is not None:
+        return model, *fewer
+    if gaps_in_x and all(
+        np.isnan(_values(model, x, data, whole)[keep]).any() for x in (start, _uneven(start))
+    ):
+        raise NotFiniteError(
+            f"{next(iter(gaps_in_x))} has missing values, and the model mixes rows, so they reach "
+            "its values at other points. Fill them in, or take those rows out before the fit."
+        )
+    return model, replace(_only(data, keep), picked=keep), whole
+
+
+def with_fewer_points(
+    model: Model, start: np.ndarray, data: Observations, keep: np.ndarray, needs_proof: bool = True
+) -> tuple[Observations, Trace] | None:
+    """The points in the mask `keep` with only their own x, if the model gives the same for them."""
+    shorter = replace(_only(data, keep), x=_rows(data.x, keep))
     try:
-        model, traced = trace_residuals(model, kept)
+        short = model.trace(shorter.x)
+        found = _values(model, _uneven(start), shorter, short)
+    except JaxgdError:  # x has no entry for each point, or the model has arrays of its own
+        return None
+    is_same = _agree(found, _values(model, _uneven(start), data, model.trace(data.x))[keep])
+    return (
+        (shorter, short)
+        if is_same and (not needs_proof or _is_proved(model, shorter, data.x))
+        else None
+    )
+
+
+def _only(data: Observations, keep: np.ndarray) -> Observations:
+    sigma, dropped = data.noise.of_points(data.sigma, keep), np.flatnonzero(~keep)
+    return replace(data, y=data.y[keep], sigma=sigma, dropped=dropped, resident=None)
+
+
+def _uneven(start: np.ndarray) -> np.ndarray:
+    """A point near the start, whose zeros and ones would hide much of what a model does."""
+    shares = (0.1 + np.arange(start.size) * 0.618 % 1) / 8
+    return (start + shares * (abs(start) + (start == 0))).astype(start.dtype)
+
+
+def _values(model: Model, vector: np.ndarray, data: Observations, predictions: Trace) -> np.ndarray:
+    shape = shape_against_y(predictions, data)
+    return np.broadcast_to(
+        values_of(predictions.function, model.layout, vector).reshape(shape), data.shape
+    )
+
+
+def _is_proved(model: Model, shorter: Observations, x: Any) -> bool:
+    try:
+        one, other = (model.trace(model.plain(part)) for part in (shorter.x, x))
     except JaxgdError:
-        if bad.keys() - {"y", "sigma"}:
-            raise
-        # x has no entry for each point, as with an open grid, so the model's values are picked.
-        kept = replace(kept, x=data.x)
-        model, traced = trace_residuals(model, kept, keep.reshape(data.y.shape))
-    return model, kept, traced
+        return False
+    return is_pointwise(one, shorter.y.size, other)
 
 
-def with_missing(data: Observations, model: Model, traced: Trace) -> dict[str, Array]:
-    """The arrays that hold a NaN or an infinity, leaving out columns that the model never reads."""
-    arrays = {"y": data.y, "sigma": data.sigma}
-    if isinstance(data.x, Columns):
-        program = traced.function.program
-        read = {slot for op in program.ops for slot in op.inputs}
-        slots = dict(zip(traced.data_names, program.inputs[len(model.layout.shapes) :]))
-        used = [c for c in data.x if f"x.{c}" not in slots or slots[f"x.{c}"] in read]
-        arrays |= {f"x[{column!r}]": data.x[column] for column in used}
+def _agree(found: Any, expected: np.ndarray) -> bool:
+    slack = AGREEMENT * np.finfo(np.result_type(expected, np.float32)).eps
+    size = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(found, expected, slack, slack * size, equal_nan=True)
+
+
+def missing_in_y(data: Observations) -> dict[str, Array]:
+    return _with_gaps({"y": data.y, "sigma": data.noise.deviations(data.sigma)})
+
+
+def missing_in_x(x: Any, traced: Trace) -> dict[str, Array]:
+    """The arrays that hold a NaN or an infinity. Of a frame, only what the model reads counts."""
+    leaves = jax.tree.leaves(x)
+    if isinstance(x, Columns):
+        named = {f"x[{name!r}]": column for name, column in x.items()}
     else:
-        leaves = jax.tree.leaves(data.x)
-        arrays |= {"x" if len(leaves) == 1 else f"x[{i}]": a for i, a in enumerate(leaves)}
-    return {
-        n: a for n, a in arrays.items() if hasattr(a, "dtype") and first_not_finite(a) is not None
-    }
+        named = {"x" if len(leaves) == 1 else f"x[{i}]": a for i, a in enumerate(leaves)}
+    gaps = _with_gaps({name: a for name, a in named.items() if not library_of(a)})
+    for position, name in traced.sources.items():
+        gaps |= _with_gaps({name: traced.function.data[position]})
+    return gaps
+
+
+def _with_gaps(named: dict[str, Any]) -> dict[str, Array]:
+    arrays = {name: a for name, a in named.items() if hasattr(a, "dtype")}
+    real = {name: a.real + a.imag if a.dtype.kind == "c" else a for name, a in arrays.items()}
+    return {name: a for name, a in real.items() if first_not_finite(a) is not None}
 
 
 def _refusal(name: str, array: Array, rows: int) -> NotFiniteError:
     index = first_not_finite(array) or ()
     where = f" in row {index[array.shape.index(rows)]}" if rows in array.shape else ""
     return NotFiniteError(
-        f"{name} has {float(array[index])}{where}. "
+        f"{name} has {array[index]}{where}. "
         "Pass missing='drop' to leave out the rows with missing or masked values."
     )
 
@@ -81,56 +138,29 @@ def _by_point(array: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, in
     return array, None
 
 
-def _complete_points(data: Observations, bad: list[Array]) -> np.ndarray:
+def _complete_points(data: Observations, gaps: list[Array], values: tuple[int, ...]) -> np.ndarray:
+    """A mask like y. `values` is the shape of the model's, which replicates share."""
     if any(map(is_sharded, jax.tree.leaves((data.x, data.y)))):
         raise InputError("Sharded data has missing values. Drop them before sharding it.")
-    keep = np.ones(data.y.size, bool)
-    for array, axis in (_by_point(array, data.y.shape) for array in bad):
-        if axis is None:
+    keep = np.ones(data.y.shape, bool)
+    for gap in gaps:
+        for shape in (keep.shape, values):
+            array, axis = _by_point(gap, tuple(n for n in shape if n > 1) or shape)
+            if axis is not None:
+                keep &= np.moveaxis(np.isfinite(array), axis, 0).reshape(*shape, -1).all(-1)
+                break
+        else:
             raise NotFiniteError("A missing value lies in an array that has no row for each point.")
-        keep &= np.moveaxis(np.isfinite(array), axis, 0).reshape(keep.size, -1).all(1)
     if not keep.any():
         raise InputError("Every row has a missing value, so nothing is left to fit.")
     return keep
 
 
-def _only(data: Observations, keep: np.ndarray) -> Observations:
-    def kept(array: np.ndarray) -> np.ndarray:
-        array, axis = _by_point(array, data.y.shape)
-        return array if axis is None else array.compress(keep, axis)
+def _rows(x: Any, keep: np.ndarray) -> Any:
+    def kept(array: Any) -> Any:
+        if library_of(array):
+            return take_rows(array, keep) if keep.shape == (len(array),) else array
+        by_point, axis = _by_point(array, keep.shape)
+        return array if axis is None else by_point.compress(keep.ravel(), axis)
 
-    x, y, sigma = jax.tree.map(kept, (data.x, data.y, data.sigma))
-    return Observations(x, y, sigma, np.flatnonzero(~keep))
-
-
-def zero_weight_drops(model: Model, data: Observations) -> bool:
-    """Whether a weight of 0 is proved to do what leaving a point out does.
-
-    It does not if the model looks at other points, as `x - x.mean()` and `x / len(x)` do.
-    """
-    points = data.y.size
-    try:
-        whole, shorter = (
-            trace_residuals(model, _only(data, np.arange(points) < count))[1]
-            for count in (points, points - 1)
-        )
-    except JaxgdError:
-        return False
-    is_alike = bool(whole.arguments.arrays) and _constants(whole) == _constants(shorter)
-    return is_alike and _is_pointwise(whole.function.program, points)
-
-
-def _constants(traced: Trace) -> list[bytes]:
-    closed_over = traced.function.data[len(traced.arguments.arrays) :]
-    literals = traced.function.program.literals.values()
-    return [np.asarray(value).tobytes() for value in (*literals, *closed_over)]
-
-
-def _is_pointwise(residuals: Program, points: int) -> bool:
-    summed, *_ = trace(lambda *inputs: residuals(*inputs)[0].sum(), *residuals.input_shapes())
-    passes = plan_passes(summed, points)
-    if passes is None or sum(len(one.reductions) for one in passes) != 1:
-        return False
-    on_whole = (op for one in passes for op in one.before)
-    slots = (slot for op in on_whole for slot in (*op.inputs, *op.outputs))
-    return not any(points in summed.avals[slot].shape for slot in slots)
+    return map_in_order(kept, x)

@@ -1,115 +1,98 @@
-"""How a model is called with its parameters, and its evaluation on new data."""
+"""How a model is called with its parameters, at the time of a fit and afterwards."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import CostError, InputError, unknown_name
-from jaxgd.fitting.uncertainty import Spread
-from jaxgd.inputs.arrays import Array, is_table, to_array
-from jaxgd.inputs.data import Columns, numeric_columns, read_arrays
+from jaxgd.fitting.predictors import as_arrays, flattened, in_form_of, is_column, map_in_order
+from jaxgd.inputs.arrays import Array, refuse_misaligned
+from jaxgd.inputs.data import Columns
 from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import Bounds, read_bounds
+from jaxgd.program.frozen import Fingerprint, Frozen
+from jaxgd.program.indices import refuse_out_of_range
 from jaxgd.program.program import Traced
-from jaxgd.program.tracing import Trace, require_callable, trace_user
-from jaxgd.results import Derived, trees
+from jaxgd.program.tracing import Trace, require_callable, trace_user, unjitted
+from jaxgd.results import trees
 from jaxgd.results.trees import PyTree
-from jaxgd.runtime.cache import run_compiled
 
 
 @dataclass(frozen=True)
 class Model:
     """`layout` is that of the function's own arguments, and `shown` that of the user's results.
 
-    `columns` are the names in the data frame or series that it was fitted to, if any. `form` is
-    the one of `forms(x)` that the function turned out to take.
+    A part that is `numeric` may be called at `start`, and only within `box`. The fields after
+    `guessed` are found by the first trace.
     """
 
     function: Callable[..., Any]
     layout: Layout
     shown: Layout
-    columns: tuple[Any, ...] | None = None
-    form: str = "flat"
+    start: np.ndarray | None = None
+    box: Bounds | None = None
+    guessed: tuple[int, ...] = ()  # the entries for which the user gave neither start nor default
+    columns: tuple[Any, ...] | None = None  # the names of those of x, if it takes them by position
+    flattens: bool = False  # it needs an (n, 1) x as a vector
+    gives_column: bool = False  # its values are (n, 1), for a y of n
 
     def __call__(self, params: PyTree, x: Any) -> Array:
-        value = trees.call_model(self.function, x, params)
+        value = trees.call_model(unjitted(self.function, x), x, params)
         if value is None:
             raise CostError("The model returns None. Is its `return` missing?")
-        if jnp.iscomplexobj(value := jnp.asarray(value)):
-            raise CostError("The model is complex. Stack its real and imaginary parts, and y's.")
-        return value
+        return jnp.asarray(value)
 
-    def named_after(self, x: Any) -> "Model":
-        """If `x` is a series with a name, new data is matched by that name."""
-        name = getattr(x, "name", None)
-        is_named = name and isinstance(name, str) and not is_table(x) and np.ndim(x) == 1
-        return replace(self, columns=(name,)) if is_named else self
+    def trace(self, x: Any, swappable: bool = False) -> Trace:
+        """The predictions at an x that has been read, as a function of the parameters' leaves."""
+        return self._traced(self, x, swappable)
 
-    def trace(self, x: Any) -> Trace:
-        """The model on new data, as a function of the parameters' leaves."""
-        x = read_x(x, "x") if self.columns is None else self._by_name(x, self.columns)
-        options = dict(forms(x))
-        chosen = options.get(self.form, next(iter(options.values())))
+    def _traced(self, function: Callable[..., Any], x: Any, swappable: bool = False) -> Trace:
+        given = function, self.layout, (self._handed(x),), ["x"], "model", swappable
+        return trace_user(*given, start=self.start, bounds=self.box)
+
+    def _handed(self, x: Any) -> Any:
+        if isinstance(x, Columns) and self.columns is not None:
+            return flattened(np.column_stack(list(x.values())))
+        return map_in_order(flattened, x) if self.flattens else x
+
+    def plain(self, x: Any) -> Any:
+        """With arrays for its series and frames, as a model that takes each point alone allows."""
+        return as_arrays(x, self.columns is not None)
+
+    def at(self, x: Any) -> Traced:
+        """Like `trace`, with the checks that a fit makes, and with values in the form of y."""
 
         def prediction(params: PyTree, x: Any) -> Array:
             value = self(params, x)
-            is_constant = not value.ndim and self.form == "flat" and np.ndim(x) == 1
-            return jnp.broadcast_to(value, np.shape(x)) if is_constant else value
+            if not value.ndim and (is_column(x) or len(getattr(x, "shape", ())) == 1):
+                return jnp.broadcast_to(value, len(x))
+            return value[..., 0] if self.gives_column and value.shape[-1:] == (1,) else value
 
-        return trace_user(prediction, self.layout, (chosen,), ["x"], "model")
-
-    def values(self, vector: np.ndarray, x: Any) -> np.ndarray:
-        leaves = self.layout.leaves(vector)
-        return np.array(run_compiled(_call, self.trace(x).function, leaves))[()]
-
-    def _by_name(self, x: Any, columns: tuple[Any, ...]) -> Any:
-        if _is_row(x, columns):
-            x = dict(x.items())
-        if not (is_table(x) or isinstance(x, dict)):
-            return read_x(x, "x")
-        names = x.columns if is_table(x) else x
-        if self.form == "columns":  # the model picks its own, and may not need them all
-            if is_table(x):
-                return read_x(x, "x")
-            columns = tuple(name for name in columns if name in names)
-        elif absent := [name for name in columns if name not in names]:
-            raise InputError(f"x lacks the column {absent[0]!r}, which the fit used.")
-        arrays = [np.ravel(to_array(x[name], f"x[{name!r}]", True)) for name in columns]
-        if len(lengths := {len(array) for array in arrays} - {1}) > 1:
-            raise InputError(f"The columns of x have unequal lengths: {sorted(lengths)}.")
-        return Columns(zip(columns, np.broadcast_arrays(*arrays)))
+        function = self._traced(prediction, x).function
+        refuse_out_of_range(function)
+        return function
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """A model with the estimate of its own parameters, which need not be those that are shown."""
+class KeptModel:
+    """A model as it was when it gave the trace `predictions` at `x`, which nothing may write to."""
 
-    model: Model
-    spread: Spread
+    def __init__(self, model: Model, x: Any, predictions: Trace) -> None:
+        self._model, self._x = replace(model, function=Frozen(model.function)), x
+        self._fingerprint = Fingerprint(predictions)
 
-    def values(self, x: Any) -> np.ndarray:
-        return self.model.values(self.spread.x, x)
+    def restored(self) -> Model:
+        """Raises if something that the model reads has changed, and could not be kept."""
+        self._fingerprint.require_same(self._model.trace(self._x), "model")
+        return self._model
 
-    def with_errors(self, x: Any) -> Derived:
-        return self.spread.through(self.model.trace(x).function, self.model.layout)
-
-
-def _is_row(x: Any, columns: tuple[Any, ...]) -> bool:
-    """Whether `x` is a pandas series that is labelled by `columns`, as a row of their frame is."""
-    if is_table(x) or not (hasattr(x, "index") and hasattr(x, "items")):
-        return False
-    if len(columns) == 1:
-        return isinstance(columns[0], str) and columns[0] in x.index
-    return x.index.inferred_type == "string" or any(name in x.index for name in columns)
-
-
-def _call(function: Traced, leaves: list[Array]) -> Array:
-    return function(*leaves)[0]
+    def read(self, x: Any) -> Any:
+        """New data from the user."""
+        refuse_misaligned({"x": x})
+        return in_form_of(self._x, x, self._model.columns)
 
 
 def read_model(
@@ -118,18 +101,21 @@ def read_model(
     """Without a start, each parameter starts at its default, or at 1, if `bounds` allow that."""
     require_callable(function, "model", "model(x, a, b)")
     signature = _parameters(function)
+    guessed: tuple[int, ...] = ()
     if start is not None:
         shown, x = read_start(start)
     elif signature:
         defaults = {p.name: 1.0 if p.default is p.empty else p.default for p in signature}
         shown, x = read_start(defaults)
         x = _inside(x, read_bounds(bounds, shown))
+        bare = {p.name for p in signature if p.default is p.empty}
+        guessed = tuple(i for name, i in zip(shown.leaf_names, shown.offsets) if name in bare)
     else:
         raise InputError("The model's signature names no parameters, so give a start.")
     params = shown.result(x)
     if isinstance(params, dict):
         _check_names(params, signature)
-        return Model(function, shown, shown), x
+        return _within(Model(function, shown, shown, guessed=guessed), x, bounds), x
     # Each entry of a vector is an argument of its own, named by the signature.
     is_vector = isinstance(params, np.ndarray) and params.ndim == 1
     parts = params if is_vector or isinstance(params, list | tuple) else [params]
@@ -137,7 +123,12 @@ def read_model(
     if len(signature) >= len(parts) == layout.size:
         names = tuple(parameter.name for parameter in signature[: len(parts)])
         layout, shown = replace(layout, leaf_names=names), replace(shown, labels=names)
-    return Model(function, layout, shown), x
+    return _within(Model(function, layout, shown), x, bounds), x
+
+
+def _within(model: Model, start: np.ndarray, bounds: Any) -> Model:
+    box = read_bounds(bounds, model.shown)
+    return replace(model, start=start if box is None else box.clip(start), box=box)
 
 
 def _inside(x: np.ndarray, box: Bounds | None) -> np.ndarray:
@@ -168,25 +159,3 @@ def _check_names(start: dict[Any, Any], signature: list[inspect.Parameter]) -> N
         )
     if missing := [p.name for p in signature if p.default is p.empty and p.name not in start]:
         raise InputError(f"start gives no value for the model's parameter {missing[0]!r}.")
-
-
-def read_x(x: Any, name: str) -> Any:
-    """The predictors as a pytree of arrays, with masked values as NaN."""
-    if is_table(x):
-        return numeric_columns(x, name, masked_as_nan=True)
-    return read_arrays(x, name)
-
-
-def forms(x: Any) -> Iterator[tuple[str, Any]]:
-    """The ways that a model might expect `x`, likeliest first."""
-    if isinstance(x, Columns):
-        if x:
-            matrix = np.column_stack(list(x.values()))
-            yield from forms(matrix)
-        yield "columns", x
-        return
-    is_column = [np.ndim(leaf) == 2 and leaf.shape[1] == 1 for leaf in jax.tree.leaves(x)]
-    flat = jax.tree.map(lambda a: a[:, 0] if np.ndim(a) == 2 and a.shape[1] == 1 else a, x)
-    yield "flat", flat if any(is_column) else x
-    if any(is_column):
-        yield "as given", x

@@ -1,141 +1,211 @@
-"""The data of a fit, checked, and the residuals that they make with a model."""
+"""The data of a fit, checked, with the noise model that they call for."""
 
+import contextlib
+import itertools
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.errors import InputError, JaxgdError
-from jaxgd.fitting.model import Model, forms, read_x
-from jaxgd.inputs.arrays import Array, refuse_misaligned, to_floats
-from jaxgd.inputs.data import Columns
-from jaxgd.problem.objective import Objective
-from jaxgd.problem.problem import Problem
-from jaxgd.program.tracing import Trace, trace_user
-from jaxgd.results import trees
-from jaxgd.results.trees import PyTree
-from jaxgd.runtime.devices import is_sharded, on_cpu, with_automatic_axes
+from jaxgd.errors import InputError, unknown_name
+from jaxgd.fitting.noise import Complex, Correlated, Normal, Poisson, Weighed
+from jaxgd.fitting.predictors import map_in_order, name_of, read_x
+from jaxgd.inputs.arrays import Array, namespace, refuse_misaligned, to_floats
+from jaxgd.program.frozen import snapshot
+from jaxgd.runtime.devices import is_sharded, with_automatic_axes
+
+MAX_CORRELATED = 10_000  # points; their covariance is then 800 MB, and takes seconds to factor
+SYMMETRY = 1e-6  # of a correlation: more than the rounding of a matrix kept in float32
 
 
 @dataclass(frozen=True)
 class Observations:
+    """`sigma` has the shape of `y`, or is one number, or is a covariance matrix."""
+
     x: Any
     y: Array
     sigma: Array | None
+    noise: Normal
+    names: tuple[str | None, str | None] = (None, None)  # of the columns that x and y came as
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    picked: np.ndarray | None = None  # if x was left whole, a mask of the values that y holds
     resident: Array | None = None  # y on the device where the user had it
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That which the model's values must fill."""
+        return self.y.shape if self.picked is None else self.picked.shape
+
+    def weighed(self) -> Weighed:
+        return self.noise.weighed(self.y, self.sigma)
+
+    def copied(self, copies: dict[int, Array]) -> "Observations":
+        """In memory that the user cannot write to. `copies` that exist already are by `id`."""
+
+        def copy(array: Any) -> Any:
+            if not isinstance(array, np.ndarray):
+                return snapshot(array)
+            made = np.asarray(copies.get(id(array), array))
+            return array.copy() if np.may_share_memory(made, array) else made
+
+        x = map_in_order(copy, self.x)
+        return replace(self, x=x, y=copy(self.y), sigma=copy(self.sigma), resident=None)
+
+
+def read_numbers(values: Any, name: str) -> Array:
+    """Floats or complex numbers, with masked values as NaN."""
+    if isinstance(values, list | tuple) or not hasattr(values, "dtype"):
+        with contextlib.suppress(ValueError):
+            values = np.asarray(values) if np.iscomplexobj(values) else values
+    if getattr(getattr(values, "dtype", None), "kind", "") != "c":
+        return to_floats(values, name, masked_as_nan=True)
+    array = np.ma.filled(values, np.nan) if np.ma.isMA(values) else np.asarray(values)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 
 def read_values(values: Any, name: str) -> Array:
-    """Floats, with masked values as NaN, and a column as a vector."""
-    array = to_floats(values, name, masked_as_nan=True)
+    """The same on the host, unless they are sharded, and with a column as a vector."""
+    array = read_numbers(values, name)
     array = with_automatic_axes(array) if is_sharded(array) else np.asarray(array)
     return array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array
 
 
-def refuse_misaligned_rows(x: Any, **others: Any) -> None:
-    """Also among several predictors in a dict or a tuple."""
-    if isinstance(x, tuple | list) and x and hasattr(x[0], "shape") and np.ndim(x[0]):
-        x = dict(enumerate(x))
-    parts = {f"x[{key!r}]": x[key] for key in x} if isinstance(x, dict) else {"x": x}
-    refuse_misaligned(parts | others)
-
-
-def read_observations(x: Any, y: Any, sigma: Any) -> Observations:
-    refuse_misaligned_rows(x, y=y, sigma=sigma)
+def read_observations(
+    x: Any, y: Any, sigma: Any, noise: Any = None, absolute_sigma: bool = False
+) -> Observations:
+    refuse_misaligned({"x": x, "y": y, "sigma": sigma})
     given, y = y, read_values(y, "y")
     if y.size == 0 or y.ndim == 0:
         raise InputError(f"y must hold a value for each point, but has shape {y.shape}.")
-    if sigma is not None:
-        sigma = read_values(sigma, "sigma")
-        if sigma.size == 1:
-            sigma = np.asarray(sigma, y.dtype).reshape(())
-        elif sigma.shape != y.shape:
+    sigma = None if sigma is None else read_values(sigma, "sigma")
+    model = read_noise(noise, y.dtype, y.shape, sigma, absolute_sigma)
+    data = Observations(
+        read_x(x),
+        y,
+        read_sigma(sigma, y.dtype, y.shape, model),
+        model,
+        (name_of(x), name_of(given)),
+    )
+    refuse_impossible(data)
+    if isinstance(given, jax.Array) and not is_sharded(y):
+        return replace(data, resident=jax.device_put(y, given.sharding))
+    return data
+
+
+def read_noise(
+    name: Any, dtype: np.dtype, shape: tuple[int, ...], sigma: Array | None, absolute_sigma: bool
+) -> Normal:
+    """The noise model for a y of this `dtype` and `shape`."""
+    if name not in (None, "normal", "poisson"):
+        raise unknown_name("noise =", name, ("normal", "poisson"))
+    is_matrix = sigma is not None and len(shape) == 1 and sigma.shape == 2 * shape
+    if name == "poisson":
+        if sigma is not None or dtype.kind == "c":
             raise InputError(
-                f"sigma has shape {sigma.shape}, but y has {y.shape}. Give one standard deviation "
-                "for each point, or one for all."
+                "With noise='poisson', y holds real counts and the model gives their variance. "
+                "Leave out sigma."
             )
-        refuse_not_positive(sigma)
-    is_resident = isinstance(given, jax.Array) and not is_sharded(y)
-    resident = given.reshape(y.shape).astype(y.dtype) if is_resident else None
-    return Observations(read_x(x, "x"), y, sigma, resident=resident)
+        return Poisson()
+    if dtype.kind != "c":
+        return (Correlated if is_matrix else Normal)(bool(absolute_sigma))
+    if is_matrix:
+        raise InputError(
+            "A covariance matrix needs a real y. Stack its two parts, and the model's."
+        )
+    return Complex(bool(absolute_sigma))
+
+
+def read_sigma(
+    sigma: Array | None, dtype: np.dtype, shape: tuple[int, ...], noise: Normal
+) -> Array:
+    if sigma is None or not noise.is_independent:
+        return sigma
+    if sigma.dtype.kind == "c" and dtype.kind != "c":
+        raise InputError("sigma is complex, but y is real.")
+    if dtype.kind == "c" and sigma.dtype.kind != "c":
+        sigma = sigma * (1 + 1j)
+    if sigma.size == 1:
+        return np.asarray(sigma, dtype).reshape(())
+    if sigma.shape == shape:
+        return sigma
+    if (fitting := aligned(sigma.shape, shape, "sigma")) is None:
+        raise InputError(
+            f"sigma has shape {sigma.shape}, but y has {shape}. Give one standard deviation for "
+            "each point, one for all, or a covariance matrix."
+        )
+    return namespace(sigma).broadcast_to(sigma.reshape(fitting), shape)
+
+
+def aligned(shape: tuple[int, ...], target: tuple[int, ...], what: str) -> tuple[int, ...] | None:
+    """`shape` with an axis of 1 wherever the y of shape `target` has replicates, if it fits.
+
+    >>> aligned((5,), (5, 3), "sigma"), aligned((5,), (3, 5), "sigma")
+    ((5, 1), (1, 5))
+    """
+    if shape in (target, (*target, 1)):
+        return target
+    if shape and math.prod(shape) == 1:
+        return None
+    if len(shape) == len(target):
+        return shape if all(n in (1, m) for n, m in zip(shape, target)) else None
+    if shape[-1:] == (1,):
+        shape = shape[:-1]
+    ways = [
+        tuple(n if axis in axes else 1 for axis, n in enumerate(target))
+        for axes in itertools.combinations(range(len(target)), len(shape))
+        if tuple(target[axis] for axis in axes) == shape
+    ]
+    if len(set(ways)) > 1:
+        raise InputError(
+            f"{what} has shape {shape}, which could lie along more than one axis of y, of shape "
+            f"{target}. Give it shape {ways[0]} or {ways[-1]}."
+        )
+    return ways[0] if ways else None
+
+
+def refuse_impossible(data: Observations) -> None:
+    """Values that the noise model cannot have. Missing ones are left to `missing`."""
+    if isinstance(data.noise, Poisson):
+        if (bad := is_no_count(data.y)).any():
+            raise InputError(
+                f"With noise='poisson', y must hold whole counts, none negative, but has "
+                f"{_first(data.y, bad)}. Fit the raw counts, and put any scale or background in "
+                "the model."
+            )
+    elif not data.noise.is_independent:
+        _refuse_bad_covariance(np.asarray(data.sigma))
+    elif data.sigma is not None:
+        refuse_not_positive(data.sigma)
+
+
+def is_no_count(y: Array) -> Array:
+    return (y < 0) | (namespace(y).floor(y) < y)
 
 
 def refuse_not_positive(sigma: Array) -> None:
-    if (sigma <= 0).any():
-        index = np.unravel_index(int((sigma <= 0).argmax()), sigma.shape)
-        where = f" in row {index[0]}" if index else ""
-        raise InputError(f"sigma must be positive, but has {float(sigma[index]):g}{where}.")
+    least = np.minimum(sigma.real, sigma.imag) if sigma.dtype.kind == "c" else sigma
+    if (bad := least <= 0).any():
+        hint = " For counts, which may be 0, use noise='poisson'." * bool((least == 0).any())
+        raise InputError(f"sigma must be positive, but has {_first(least, bad)}.{hint}")
 
 
-def refuse_too_few(points: int, objective: Objective) -> None:
-    box = objective.bounds
-    free = objective.layout.size if box is None else int((box.low < box.high).sum())
-    if points < free:
-        raise InputError(
-            f"{points} points cannot determine {free} parameters. Add data, or fix some "
-            "parameters with equal bounds."
-        )
+def _first(values: Array, bad: Array) -> str:
+    index = np.unravel_index(int(bad.argmax()), values.shape)
+    return f"{float(values[index]):g}" + (f" in row {index[0]}" if index else "")
 
 
-def trace_residuals(
-    model: Model, data: Observations, picked: np.ndarray | None = None
-) -> tuple[Model, Trace]:
-    """Trace (model - y) / sigma. The trace's first arrays are y, 1 / sigma if any, and then x.
-
-    With the mask `picked`, y holds only those of the model's values.
-    """
-
-    def residuals(params: PyTree, y: Array, weight: Array, x: Any) -> Array:
-        value = model(params, x)
-        if picked is not None:
-            value = value.ravel()[np.flatnonzero(picked)]
-        if value.shape == (*y.shape, 1):
-            value = value[..., 0]
-        if value.shape not in (y.shape, ()):
-            shapes = [np.shape(leaf) for leaf in jax.tree.leaves(x)]
-            raise InputError(
-                f"The model returns shape {value.shape}, but y has shape {y.shape}. "
-                f"x has shape {', '.join(map(str, shapes))}."
-            )
-        difference = value - y if weight is None else (value - y) * weight
-        return difference if difference.ndim == 1 else jnp.ravel(difference)
-
-    weight = None if data.sigma is None else 1 / data.sigma
-    columns = tuple(data.x) if isinstance(data.x, Columns) else None
-    errors = []
-    for form, x in forms(data.x):
-        try:
-            trace = trace_user(
-                residuals, model.layout, (data.y, weight, x), ["y", "sigma", "x"], "model"
-            )
-            return replace(model, columns=columns or model.columns, form=form), trace
-        except JaxgdError as error:
-            errors.append(error)
-    raise errors[-1] if columns else errors[0]
-
-
-def as_fitted(data: Observations, model: Model, problem: Problem) -> Observations:
-    """The data in the form that the model took, in memory that the user cannot write to."""
-    objective, arguments = problem.objective, problem.trace.arguments
-    # Placing a large array has usually copied it already.
-    placed = dict(zip(map(id, arguments.arrays), objective.function.data))
-
-    def detached(array: Any) -> Any:
-        if not isinstance(array, np.ndarray):
-            return array
-        copy = placed.get(id(array), array)
-        if copy is array or not on_cpu(objective.sharding) or is_sharded(copy):
-            return array.copy()
-        return array.copy() if np.may_share_memory(copy := np.asarray(copy), array) else copy
-
-    if isinstance(data.x, np.ndarray) and data.x.ndim == 1:
-        x = detached(data.x)
-    else:
-        _, leaves, treedef = trees.flatten(arguments.build(arguments.arrays)[-1])
-        x = treedef.unflatten(map(detached, leaves))
-    if isinstance(data.x, Columns) and model.form != "columns":
-        x = Columns(zip(data.x, x.reshape(len(x), -1).T))
-    return Observations(x, detached(data.y), detached(data.sigma), data.dropped)
+def _refuse_bad_covariance(matrix: np.ndarray) -> None:
+    if len(matrix) > MAX_CORRELATED:
+        raise InputError(f"A covariance matrix may cover up to {MAX_CORRELATED:,} points.")
+    known = np.isfinite(matrix.diagonal())
+    matrix = matrix if known.all() else matrix[np.ix_(known, known)]
+    units = np.sqrt(np.abs(matrix.diagonal()))
+    problem = "real, finite and symmetric"
+    if np.isrealobj(matrix) and (abs(matrix - matrix.T) <= SYMMETRY * np.outer(units, units)).all():
+        with contextlib.suppress(np.linalg.LinAlgError):
+            np.linalg.cholesky(matrix)
+            return
+        problem = "positive definite"
+    raise InputError(f"sigma is a matrix, so it is the covariance of y, but it is not {problem}.")

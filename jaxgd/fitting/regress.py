@@ -8,17 +8,18 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.fitting.fit import Options, converged, fit_model
+from jaxgd.fitting.fit import converged
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.observations import (
     Observations,
     read_observations,
     read_values,
-    refuse_misaligned_rows,
 )
+from jaxgd.fitting.options import Options
+from jaxgd.fitting.predictors import flattened, name_of
+from jaxgd.fitting.single import fit_model
 from jaxgd.fitting.statistics import total_squares
-from jaxgd.fitting.uncertainty import Spread
-from jaxgd.inputs.arrays import Array, is_table, to_array
+from jaxgd.inputs.arrays import Array, is_table, refuse_misaligned, to_array
 from jaxgd.inputs.data import Columns
 from jaxgd.inputs.layout import read_start
 from jaxgd.problem.problem import refuse_tracers
@@ -50,13 +51,14 @@ def regress(
     {'intercept': 1.0, 'slope': 2.0}
     """
     refuse_tracers("regress", [x, y])
-    refuse_misaligned_rows(x, y=y, weights=weights)
+    refuse_misaligned({"x": x, "y": y, "weights": weights})
     predictors, names = _read_predictors(x)
     data, kept = _read_rows(predictors, y, weights)
+    data = replace(data, names=(name_of(x), name_of(y)))
     origin = _origin(data.x) if intercept else None
     model, start = _linear_model(names, bool(intercept), origin, data)
     options = Options(loss=loss, missing=missing, device=device, centred=bool(intercept))
-    result = fit_model(model.named_after(x), start, data, options)
+    result = fit_model(model, start, data, options)
     if origin is not None:
         result = _about_zero(result, origin)
     if not intercept and _has_constant(result, model, start, options):
@@ -91,7 +93,8 @@ def _linear_model(
     slopes = {"slopes": np.full(len(names) if len(names) > 1 else (), zero)}
     layout, _ = read_start({"intercept": zero} | slopes if intercept else slopes)
     line = functools.partial(_line, origin=origin)
-    return Model(line, replace(layout, labels=tuple(labels)), shown), start
+    columns = tuple(data.x) if isinstance(data.x, Columns) else None
+    return Model(line, replace(layout, labels=tuple(labels)), shown, columns=columns), start
 
 
 def _origin(x: Any) -> np.ndarray | None:
@@ -117,10 +120,9 @@ def _ends(array: Array) -> tuple[np.ndarray, np.ndarray]:
 
 def _about_zero(fit: Fit, origin: np.ndarray) -> Fit:
     """The fit with its intercept at x = 0. It still predicts about `origin`, to keep its digits."""
-    assert isinstance(fit.propagate, Spread)
     shift = np.eye(1 + origin.size)
     shift[0, 1:] -= origin
-    return replace(fit, **fit.propagate.mapped(shift).fields())
+    return replace(fit, **fit.spread.mapped(shift).fields())
 
 
 def _has_constant(fit: Fit, model: Model, start: np.ndarray, options: Options) -> bool:
@@ -129,7 +131,7 @@ def _has_constant(fit: Fit, model: Model, start: np.ndarray, options: Options) -
     offset, size = abs((weights * fit.residuals).sum()), (weights * abs(fit.y)).sum()
     if options.loss is None and offset > eps**0.5 * size:  # a constant would have taken that up
         return False
-    ones = Observations(fit.x, fit.y * 0 + 1, None)
+    ones = read_observations(fit.x, fit.y * 0 + 1, None)
     misfit = fit_model(model, start, ones, replace(options, loss=None)).chi_square
     return misfit < fit.y.size * (CONSTANT * eps) ** 2
 
@@ -139,6 +141,8 @@ def _read_rows(x: Any, y: Any, weights: Any) -> tuple[Observations, np.ndarray |
     given, y = y, read_values(y, "y")
     given = given if isinstance(given, jax.Array) else y  # only JAX's says where to run
     rows = {len(leaf) for leaf in jax.tree.leaves(x)}
+    if y.dtype.kind == "c":
+        raise InputTypeError("y is complex. Regress its two parts one by one, or use jaxgd.fit.")
     if y.ndim != 1 or rows != {len(y)}:
         raise InputError(
             f"x has {' and '.join(map(str, sorted(rows)))} rows, but y has shape {y.shape}. "
@@ -163,11 +167,11 @@ def _read_predictors(x: Any) -> tuple[Any, list[str]]:
         columns = Columns({key: to_array(x[key], f"x[{key!r}]", True).ravel() for key in keys})
         names = [key if isinstance(key, str) else f"x{key}" for key in keys]
         return columns, names
-    name, array = getattr(x, "name", None), to_array(x, "x", masked_as_nan=True)
+    array = to_array(x, "x", masked_as_nan=True)
     if array.ndim not in (1, 2) or not array.size:
         raise InputTypeError(
             f"x must be a vector or a matrix with rows, not of shape {array.shape}."
         )
     if array.ndim == 2 and array.shape[1] > 1:
         return array, [f"x{i}" for i in range(array.shape[1])]
-    return array, [name if name and isinstance(name, str) else "slope"]
+    return flattened(array), [name_of(x) or "slope"]

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.fitting.observations import Observations
+from jaxgd.fitting.noise import Weighed
 from jaxgd.fitting.solve import Solution, solve
-from jaxgd.fitting.uncertainty import rank_of
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.linear import diagonal
 from jaxgd.problem.least_squares import LOSSES, LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
@@ -19,8 +19,12 @@ from jaxgd.runtime.devices import is_mesh
 from jaxgd.verdict.local import from_normal_equations
 
 MAD_TO_SIGMA = 1.4826  # for normal noise
-SCALE_ROUNDS, SCALE_SETTLED = 30, 1e-4  # it settles in about five, far inside its own error
+SCALE_SETTLED = 1e-4  # far inside its own error
+USUAL_ROUNDS, SCALE_ROUNDS = 5, 30  # that the scale takes to settle, and the most that it gets
 FAR = 2.5  # scales; at the estimated scale, under 1 in 500 points of normal noise lie beyond
+# Degrees of freedom. Below this, the residuals that a fit pulls to zero bias their median.
+FEW_POINTS = 50
+DOF_KEPT = 0.8  # of those beyond two, by simulation: an estimated scale makes errors vary more
 MOST = 0.6  # of the pull on a parameter; a few outliers, however placed, have up to half
 
 
@@ -47,18 +51,34 @@ def solve_robustly(
 
 
 def _estimated_scale(objective: LeastSquares, x: np.ndarray, loss: str) -> float:
-    # A fit can pass through as many points as it has parameters, whatever the noise.
-    last = objective.points - 1
-    ranks = np.array([last // 2, (last + 1) // 2, min(x.size, last), last])
+    ranks = scale_ranks(objective, objective.points)
     if is_mesh(objective.sharding):
         sizes = objective.fetch(_sizes_by_counting, x, ranks)
     else:
         sizes = np.sort(np.abs(objective.residuals(x)))[ranks]
-    median, least_free = sizes[0] / 2 + sizes[1] / 2, sizes[2]
+    return float(scale_from(sizes, loss, objective.eps))
+
+
+def scale_ranks(objective: LeastSquares, points: Array) -> Array:
+    """Where the two middle residuals, the least free one and the largest lie in order of size.
+
+    A fit can pass through as many points as it has parameters, whatever the noise. Any beyond its
+    `points` are left out, with residuals of 0.
+    """
+    xp, box, last = namespace(points), objective.bounds, points - 1
+    free = objective.layout.size if box is None else (box.low < box.high).sum()
+    least = xp.minimum(free, last)
+    middle = last + least * (points - free < FEW_POINTS)
+    return xp.stack([middle // 2, (middle + 1) // 2, least, last]) + objective.points - points
+
+
+def scale_from(sizes: Array, loss: str, eps: float) -> Array:
+    """The scale of the loss, from the residuals' `sizes` at `scale_ranks`."""
+    xp = namespace(sizes)
     # If most points fit exactly, the rest would have infinite z. Keep a sliver of scale.
-    sliver = max(objective.eps**0.5 * sizes[-1], np.finfo(x.dtype).tiny ** 0.25)
-    typical = np.max([median, least_free, sliver])
-    return float(LOSSES[loss].tuning * MAD_TO_SIGMA * typical) if np.isfinite(typical) else 1.0
+    sliver = xp.maximum(eps**0.5 * sizes[3], np.finfo(sizes.dtype).tiny ** 0.25)
+    typical = xp.maximum(xp.maximum(sizes[0] / 2 + sizes[1] / 2, sizes[2]), sliver)
+    return xp.where(xp.isfinite(typical), LOSSES[loss].tuning * MAD_TO_SIGMA * typical, 1)
 
 
 def _sizes_by_counting(objective: LeastSquares, x: Array, ranks: Array) -> Array:
@@ -75,58 +95,59 @@ def _sizes_by_counting(objective: LeastSquares, x: Array, ranks: Array) -> Array
     return jax.lax.fori_loop(0, width - 1, with_bit, zeros).view(sizes.dtype)
 
 
-def robust_errors(solution: Solution, data: Observations) -> tuple[Solution, float]:
-    """The solution with the curvature of least squares, and the factor on the errors from that."""
+def robust_errors(solution: Solution, data: Weighed) -> tuple[Solution, tuple[float, float], float]:
+    """The solution with the curvature of least squares; the factor on the errors from that, with
+    its degrees of freedom; and the mean curvature of the loss."""
     objective, finding = solution.objective, solution.finding
     plain = from_normal_equations(replace(objective, loss=None), finding.x, finding.local.held)
     solution = replace(solution, finding=replace(finding, local=plain))
-    if solution.status == Status.CONVERGED and _scale_is_below_noise(solution, data):
+    root = np.zeros((len(finding.x), 0)) if plain.root is None else plain.root
+    given = finding.x, root @ root.T, root.shape[1], data.points, size_of(data)
+    factor, slope, is_honest = objective.fetch(huber_factor, *given)
+    if solution.status == Status.CONVERGED and not is_honest:
         message = (
             f"The scale of the loss, {float(objective.scale):.3g}, is far below the residuals of "
             "most of the points that decide the fit, so it has no honest errors. Give a loss_scale "
             "near the noise of those points, or sigma if the noise varies."
         )
-        return replace(solution, status=Status.STALLED, message=message), math.inf
-    return solution, _huber_factor(objective, finding.x, rank_of(solution.finding))
+        solution, factor = replace(solution, status=Status.STALLED, message=message), math.inf
+    return solution, (float(factor), float(robust_dof(data.points - root.shape[1]))), float(slope)
 
 
-def _scale_is_below_noise(solution: Solution, data: Observations) -> bool:
-    objective, x, root = solution.objective, solution.finding.x, solution.finding.local.root
-    if root is None or not root.size:
-        return False
-    size = abs(data.y if data.sigma is None else data.y / data.sigma).max()
-    rounding = objective.eps**0.75 * float(size)  # what is left of an exact fit is no noise
-    reach = max(FAR * float(objective.scale), rounding)
-    lengths = np.linalg.norm(root, axis=1, keepdims=True)
-    directions = (root / np.where(lengths > 0, lengths, 1)) @ root.T
-    shares, near = objective.fetch(_pull_from_afar, x, directions.astype(x.dtype), reach)
-    return bool((shares > MOST).any() or near <= root.shape[1] < objective.points)
+def robust_dof(dof: Array) -> Array:
+    return np.maximum(dof - (1 - DOF_KEPT) * np.maximum(dof - 2, 0), 1)
 
 
-def _pull_from_afar(
-    objective: LeastSquares, x: Array, directions: Array, reach: Array
-) -> tuple[Array, Array]:
-    """The share that points beyond `reach` have in each parameter, and how many lie within it.
+def size_of(data: Weighed) -> Array:
+    """The largest value, in units of the residuals."""
+    return abs(data.y).max() * (1 if data.weight is None else abs(data.weight).max())
 
-    Along a row of the covariance, the Jacobian is how much each point moves that parameter.
+
+def huber_factor(
+    objective: LeastSquares, x: Array, inverse: Array, rank: Array, points: Array, size: Array
+) -> tuple[Array, Array, Array]:
+    """Huber's factor on the least-squares errors, with his small-sample term.
+
+    Also the mean curvature of the loss, and whether its scale reaches the points that decide the
+    fit. `inverse` is that of JᵀJ, along a row of which the Jacobian is how much each point moves
+    that parameter.
     """
-    misfit, columns = objective.columns(x, directions)
-    pull, is_far = jnp.abs(jnp.asarray(columns)), jnp.abs(misfit) > reach
-    return (pull * is_far).sum(1) / pull.sum(1), (~is_far).sum()
-
-
-def _influence_sums(objective: LeastSquares, x: Array) -> tuple[Array, Array, Array]:
     assert objective.loss is not None
-    z, weight = objective.residuals(x) / objective.scale, LOSSES[objective.loss].weight
-    influence, slope = jax.jvp(lambda z: z * weight(z), (z,), (jnp.ones_like(z),))
-    return jnp.sum(influence**2), jnp.mean(slope), jnp.var(slope)
+    lengths = jnp.sqrt(diagonal(inverse))[:, None]
+    misfit, columns = objective.columns(
+        x, (inverse / jnp.where(lengths > 0, lengths, 1)).astype(x.dtype)
+    )
+    rounding = objective.eps**0.75 * size  # what is left of an exact fit is no noise
+    is_far = jnp.abs(misfit) > jnp.maximum(FAR * objective.scale, rounding)
+    pull, near = jnp.abs(jnp.asarray(columns)), points - is_far.sum()
+    is_honest = ~((pull * is_far).sum(1) > MOST * pull.sum(1)).any() & (
+        (near > rank) | (rank >= points)
+    )
 
-
-def _huber_factor(objective: LeastSquares, x: np.ndarray, rank: int) -> float:
-    """Huber's estimate of the factor on the least-squares errors, with his small-sample term."""
-    squares, slope, variance = map(float, objective.fetch(_influence_sums, x))
-    points = objective.points
-    if points <= rank or slope <= 0:
-        return math.inf
-    correction = 1 + rank / points * variance / slope**2
-    return correction * math.sqrt(squares / (points - rank)) / slope * float(objective.scale)
+    z, weight = misfit / objective.scale, LOSSES[objective.loss].weight
+    influence, slopes = jax.jvp(lambda z: z * weight(z), (z,), (jnp.ones_like(z),))
+    slope = 1 + (slopes - 1).sum(dtype=float) / points  # so that points left out add nothing
+    variance = ((slopes - 1) ** 2).sum(dtype=float) / points - (slope - 1) ** 2
+    scatter = jnp.sqrt((influence**2).sum(dtype=float) / (points - rank)) * objective.scale
+    factor = (1 + rank / points * variance / slope**2) * scatter / slope
+    return jnp.where((points > rank) & (slope > 0), factor, jnp.inf), slope, is_honest | (rank == 0)

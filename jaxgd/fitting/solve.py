@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgd.accelerate.door import accelerate
 from jaxgd.descent.descent import Descent
-from jaxgd.descent.diagnosis import CENTRE, converged_message
+from jaxgd.descent.diagnosis import converged_message
 from jaxgd.descent.driver import drive
 from jaxgd.descent.outcome import judge
 from jaxgd.descent.state import new_run_state
@@ -21,7 +21,8 @@ from jaxgd.methods.plan import Stage
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
-from jaxgd.verdict.verdict import Finding, Kind
+from jaxgd.verdict.finding import Cause, Finding, Kind
+from jaxgd.verdict.messages import CENTRE
 
 # A long curved valley can take thousands of steps, so the limit is about a second's work.
 STEP_WORK, FEWEST_STEPS, MOST_STEPS = 10**9, 500, 20_000
@@ -60,14 +61,10 @@ def solve(problem: Problem, progress: bool | None) -> Solution:
         message = "Solved directly, since the model is linear in its parameters."
         return Solution(objective, finding, Status.CONVERGED, message, steps, "direct")
 
-    if (plain := solve_plain(objective, start)) is not None:
-        message = converged_message(objective, *plain)
-        return Solution(
-            objective, plain[0], Status.CONVERGED, message, plain[1], LevenbergMarquardt.name
-        )
-
+    if (plain := solve_if_plain(objective, start)) is not None:
+        return plain
     first = _descend(problem, start, LevenbergMarquardt(), progress)
-    if first.status == Status.CONVERGED:
+    if first.status == Status.CONVERGED or first.finding.cause == Cause.RULE:
         return first
     # Bold first steps can strand a parameter, and a zero can hide the effect of another.
     retries = [(start, LevenbergMarquardt(CAUTIOUS_DAMPING))]
@@ -85,6 +82,16 @@ def solve(problem: Problem, progress: bool | None) -> Solution:
     return first
 
 
+def solve_if_plain(objective: LeastSquares, start: np.ndarray) -> Solution | None:
+    """The solution, if a few steps lead to a clear minimum."""
+    if (plain := solve_plain(objective, start)) is None:
+        return None
+    message = converged_message(objective, *plain)
+    return Solution(
+        objective, plain[0], Status.CONVERGED, message, plain[1], LevenbergMarquardt.name
+    )
+
+
 def _descend(
     problem: Problem, x: np.ndarray, method: LevenbergMarquardt, progress: bool | None
 ) -> Solution:
@@ -92,7 +99,6 @@ def _descend(
     limit = int(np.clip(STEP_WORK // (objective.work * x.size), FEWEST_STEPS, MOST_STEPS))
     plan = [Stage(method, limit)] + [Stage(BFGS(), limit)] * objective.traits.kinked
     descent = Descent(objective, accelerate(objective), plan, new_run_state(x), None)
-    descent.begin(x)
     drive([descent], progress)
     status, finding, message = judge(problem, descent)
     return Solution(objective, finding, status, message, descent.steps, descent.methods)

@@ -27,14 +27,14 @@ def total_squares(y: Array, weight: Array | None, centred: bool = True) -> Array
 
 
 def goodness(
-    chi_square: Array, total: Array, points: Array, rank: Array, log_sigmas: Array, absolute: bool
+    chi_square: Array, total: Array, points: Array, rank: Array, constant: Array, is_known: bool
 ) -> dict[str, Any]:
-    """`log_sigmas` is the sum of the logarithms of sigma. AIC is -2 log L + 2 rank."""
+    """`constant` is -2 log L of a perfect fit. AIC is -2 log L + 2 rank."""
     xp = namespace(chi_square)
     chi_square, dof = xp.asarray(chi_square, float), points - rank
     with np.errstate(all="ignore"):
-        misfit = chi_square if absolute else points * (xp.log(chi_square / points) + 1)
-        deviance = misfit + points * np.log(2 * np.pi) + 2 * log_sigmas
+        misfit = chi_square if is_known else points * (xp.log(chi_square / points) + 1)
+        deviance = misfit + constant
         return {
             "chi_square": chi_square,
             "reduced_chi_square": xp.where(dof > 0, chi_square / dof, np.inf),

@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.problem.objective import Objective
 from jaxgd.program.jacobian import linearise
 from jaxgd.runtime.control import is_tracing
+
+# Counts. The weight of an empty bin stops growing below this mean, so that a mean of 0 has one.
+FAINT_MEAN = 0.01
 
 
 class Loss(NamedTuple):
@@ -57,16 +61,19 @@ class LeastSquares(Objective):
         return program.avals[program.outputs[0]].shape[0]
 
     def plain_value(self, x: Array) -> Array:
-        return self._total(self.residuals(x))
+        return self.terms(x, self.residuals(x))[0]
 
-    def _total(self, residuals: Array) -> Array:
+    def terms(self, x: Array, residuals: Array) -> tuple[Array, Array, Array | None]:
+        """The cost, its slope in each residual, and the weights that stand for its curvature."""
         if self.loss is None:
-            return jnp.sum(residuals * residuals) / 2
-        return jnp.sum(LOSSES[self.loss].cost(residuals / self.scale)) * self.scale**2
+            return jnp.sum(residuals * residuals) / 2, residuals, None
+        loss, z = LOSSES[self.loss], residuals / self.scale
+        weight = loss.weight(z)
+        return jnp.sum(loss.cost(z)) * self.scale**2, residuals * weight, weight
 
     def columns(self, x: Array, basis: Array = None) -> tuple[Array, list[Array] | Array]:
         """The residuals, and their derivative along each row of `basis` or each parameter."""
-        return linearise(self.function, self.layout, x, basis)
+        return linearise(self.function, self.layout, x, basis, self.evaluator.unrolls)
 
     def normal_equations(self, x: Array, basis: Array = None) -> tuple[Array, Array, Array]:
         """The cost, Jᵀr and JᵀJ, with J the Jacobian along the rows of `basis`."""
@@ -74,13 +81,43 @@ class LeastSquares(Objective):
 
     def _normal_equations(self, x: Array, basis: Array) -> tuple[Array, Array, Array]:
         residuals, columns = self.columns(x, basis)
-        weight = 1 if self.loss is None else LOSSES[self.loss].weight(residuals / self.scale)
+        cost, slopes, weight = self.terms(x, residuals)
         if isinstance(columns, list):
-            weighted = [column * weight for column in columns]
+            weighted = columns if weight is None else [column * weight for column in columns]
             pairs = [[jnp.sum(w * c) for c in columns[: i + 1]] for i, w in enumerate(weighted)]
             k = range(len(columns))
             gram = jnp.array([[pairs[max(i, j)][min(i, j)] for j in k] for i in k])
-            gradient = jnp.array([jnp.sum(w * residuals) for w in weighted])
+            gradient = jnp.array([jnp.sum(column * slopes) for column in columns])
         else:
-            gram, gradient = (columns * weight) @ columns.T, columns @ (residuals * weight)
-        return self._total(residuals), gradient.astype(x.dtype), gram.astype(x.dtype)
+            gram = (columns if weight is None else columns * weight) @ columns.T
+            gradient = columns @ slopes
+        return cost, gradient.astype(x.dtype), gram.astype(x.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Counts(LeastSquares):
+    """Half the Poisson deviance. `function` gives the residuals, the means and the counts.
+
+    Its normal equations hold the Fisher information, so a Gauss-Newton step is one of scoring.
+    """
+
+    loss: str | None = jax.tree.static(default="poisson")
+
+    def terms(self, x: Array, residuals: Array) -> tuple[Array, Array, Array | None]:
+        _, means, counts = self.function(*self.layout.leaves(x))
+        is_empty = counts == 0
+        weight = 1 / jnp.where(is_empty, means + FAINT_MEAN, means)
+        slopes = jnp.where(is_empty, 1, residuals * weight)
+        return jnp.sum(half_deviances(means, counts)), slopes, weight
+
+
+def half_deviances(means: Array, counts: Array) -> Array:
+    """mean - count + count * log(count / mean), and NaN where a mean is negative."""
+    xp, is_empty = namespace(means, counts), counts == 0
+    safe_counts = xp.where(is_empty, 1, counts)
+    ratio = xp.where(is_empty, 1, means) / safe_counts
+    # Both terms hold the same rounded ratio, so its error cancels where the model is near the data.
+    with np.errstate(all="ignore"):
+        filled = safe_counts * (ratio - 1 - xp.log(ratio))
+    return xp.where(is_empty, xp.where(means < 0, np.nan, means), filled)

@@ -1,3 +1,5 @@
+import json
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -207,7 +209,22 @@ def test_what_depends_on_a_parameter_at_a_bound_has_no_error():
     value, error = fit.derive(lambda p: {"twice": 2 * p["height"], "time": 1 / p["rate"]})
     assert value == approx({"twice": 2 * fit.params["height"], "time": 1 / 1.1})
     assert error == approx({"twice": 2 * fit.stderr["height"], "time": np.nan}, nan_ok=True)
-    assert np.isnan(fit.confidence_band([1])).all()
+
+
+def test_a_parameter_on_its_bound_leaves_the_bands_and_no_interval_crosses_it():
+    def model(t, height, rate, background):
+        return decay(t, height, rate) + background
+
+    fit = jaxgd.fit(
+        model, T, Y - 0.1, [1, 1, 1], bounds={"background": (0, None), "height": (0, 2.95)}
+    )
+    without = jaxgd.fit(decay, T, Y - 0.1, [1, 1], bounds={"height": (0, 2.95)})
+    assert np.array(fit.confidence_band(T)) == approx(np.array(without.confidence_band(T)))
+    assert np.array(fit.prediction_band(T)) == approx(np.array(without.prediction_band(T)))
+    for low, high in (fit.interval(), fit.interval(profile=True)):
+        assert (low[2], high[0]) == (0, 2.95)
+        assert 0 < high[2] < 0.1
+    json.dumps(fit.to_dict(), allow_nan=False)
 
 
 @pytest.mark.parametrize("ends", [(2, 10), (2, None)])

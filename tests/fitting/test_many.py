@@ -93,21 +93,21 @@ def test_a_bad_x_or_start_spoils_only_its_own_row(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("feature", "in_batch"),
+    "feature",
     [
-        (lambda x: x * x, True),
-        (lambda x: x - x.mean(), False),
-        (lambda x: x - x[0], False),
-        (lambda x: x / len(x), False),
-        (lambda x: x - np.median(x), False),
+        np.square,
+        jnp.cumsum,
+        lambda x: x - x.mean(),
+        lambda x: x / len(x),
+        lambda x: x - np.median(x),
     ],
 )
-def test_dropped_points_are_hidden_from_a_model_that_looks_at_them_all(feature, in_batch):
-    ys = YS[:2].copy()
+@pytest.mark.parametrize("count", [2, 150])
+def test_dropping_points_leaves_the_models_inputs_whole(feature, count):
+    ys = YS[:count].copy()
     ys[1, :5] = np.nan
     fits = jaxgd.fit_many(lambda x, b, a: a + b * feature(x), T, ys, [1, 1], missing="drop")
-    assert fits.params[1] == approx(np.polyfit(feature(T[5:]), ys[1, 5:], 1))
-    assert (fits.message[1] == "Converged.") == in_batch
+    assert fits.params[1] == approx(np.polyfit(feature(T)[5:], ys[1, 5:], 1))
 
 
 def test_as_many_predictors_as_data_sets_are_still_shared():

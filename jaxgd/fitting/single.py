@@ -1,0 +1,115 @@
+"""One fit of a model to data that have been read: the usual case, with a dense covariance."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxgd.fitting.fitted import Fitted
+from jaxgd.fitting.goodness import deviance_law, deviance_moments
+from jaxgd.fitting.guessed import solve_guessed
+from jaxgd.fitting.lockstep import Stack
+from jaxgd.fitting.missing import trace_present
+from jaxgd.fitting.model import KeptModel, Model
+from jaxgd.fitting.observations import Observations
+from jaxgd.fitting.options import Options, refuse_too_many
+from jaxgd.fitting.profile import Landscape
+from jaxgd.fitting.residuals import least_squares, refuse_too_few, with_residuals
+from jaxgd.fitting.robust import robust_errors, solve_robustly
+from jaxgd.fitting.solve import Solution, solve
+from jaxgd.fitting.spread import on_bound, released_errors, spread_of
+from jaxgd.fitting.statistics import sum_of_squares
+from jaxgd.fitting.summary import Ending, Misfit, summarise
+from jaxgd.problem.bounds import Bounds
+from jaxgd.problem.least_squares import Counts, LeastSquares
+from jaxgd.problem.problem import Problem
+from jaxgd.results import Fit
+from jaxgd.runtime import devices
+from jaxgd.runtime.cache import run_compiled
+from jaxgd.verdict.local import from_gram
+
+
+def fit_model(model: Model, start: np.ndarray, data: Observations, options: Options) -> Fit:
+    """The fit, whether or not it converged."""
+    refuse_too_many(start.size)
+    model, data, predictions = trace_present(model, start, data, options.missing)
+    weighed = data.weighed()
+    residuals = with_residuals(predictions, data, weighed)
+    problem = least_squares(model, residuals, data.noise, start, options.bounds, options.device)
+    refuse_too_few(weighed.points, start.size, problem.objective.bounds)
+
+    def solved(problem: Problem) -> Solution:
+        if options.loss is None:
+            return solve(problem, options.progress)
+        return solve_robustly(problem, options.loss, options.loss_scale, options.progress)
+
+    if model.guessed:
+        solution = solve_guessed(problem, model, data, solved, options.loss is not None)
+    else:
+        solution = solved(problem)
+    robust, unit, law = None, 1.0, None
+    if options.loss is not None:
+        solution, robust, unit = robust_errors(solution, weighed)
+    objective, x, local = solution.objective, solution.finding.x, solution.finding.local
+    data = data.copied(_placed_copies(problem))
+    kept = KeptModel(model, data.x, predictions)
+    refit = Refit(kept, data, objective.bounds, objective.loss, objective.scale, unit)
+    spread = replace(spread_of(model.shown, x, local, objective.bounds), refit=refit)
+    if objective.bounds is not None and on_bound(objective.bounds, x).any():
+        gram = replace(objective, loss=None if robust else objective.loss).normal_equations(x)[2]
+        spread = replace(spread, released=released_errors(gram, objective.bounds))
+    if isinstance(objective, Counts):
+        moments = objective.fetch(deviance_moments, x)
+        law = deviance_law(moments, sum_of_squares(moments.pull @ spread.root), spread.rank)
+        with np.errstate(all="ignore"):  # its errors are from the Hessian, as any likelihood's are
+            observed = from_gram(objective, x)
+        spread = replace(spread, root=observed.axes) if observed.is_regular else spread
+
+    if devices.is_mesh(objective.sharding):  # the residuals stay sharded
+        scaled = run_compiled(LeastSquares.residuals, objective, x)
+    else:
+        scaled = objective.residuals(x)
+    is_exact = isinstance(objective, Counts) or (
+        scaled.dtype == np.float64 and local.root is not None
+    )
+    # Squares of float32 values leave its range in units that are not at all extreme.
+    chi_square = 2 * float(local.cost) if is_exact else float(sum_of_squares(scaled))
+    device = devices.describe(objective.sharding)
+    return summarise(
+        Fitted(kept, data, spread, options.loss, law),
+        Misfit(
+            chi_square,
+            float(data.noise.total(weighed, options.centred)),
+            weighed.points,
+            float(weighed.constant),
+        ),
+        data.noise.differences(scaled, weighed),
+        Ending(solution.status, solution.message, solution.steps, solution.method, device),
+        robust,
+    )
+
+
+def _placed_copies(problem: Problem) -> dict[int, object]:
+    """Placing a large array has usually copied it already."""
+    objective = problem.objective
+    if not devices.is_one_cpu(objective.sharding):
+        return {}
+    return dict(zip(map(id, problem.trace.function.data), objective.function.data))
+
+
+@dataclass(frozen=True)
+class Refit:
+    """What a profile needs to fit the same data again. Unlike a traced program, it pickles."""
+
+    kept: KeptModel
+    data: Observations
+    box: Bounds | None
+    loss: str | None
+    scale: float | None
+    unit: float
+
+    def landscape(self, x: np.ndarray) -> Landscape:
+        model, data = self.kept.restored(), self.data
+        residuals = with_residuals(model.trace(data.x), data, data.weighed())
+        objective = least_squares(model, residuals, data.noise, x, self.box).objective
+        stack = Stack(replace(objective, loss=self.loss, scale=self.scale), {})  # type: ignore[call-arg]
+        return Landscape(x, self.box, objective.eps, stack.points, unit=self.unit)

@@ -1,0 +1,59 @@
+"""From a minimum to its `Fit`: the statistics, the scale of the errors and the message."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.fitting.fitted import Fitted
+from jaxgd.fitting.statistics import goodness
+from jaxgd.inputs.arrays import Array
+from jaxgd.results import Fit, Status
+
+
+class Misfit(NamedTuple):
+    """What the residuals add up to. `points` and `constant` are as in `Weighed`."""
+
+    chi_square: Array
+    total: Array  # the chi-square of the best constant
+    points: Array
+    constant: Array
+
+
+class Ending(NamedTuple):
+    status: Status
+    message: str
+    steps: int
+    method: str
+    device: str
+
+
+def summarise(
+    fitted: Fitted,
+    misfit: Misfit,
+    residuals: np.ndarray,
+    ending: Ending,
+    robust: tuple[float, float] | None = None,
+) -> Fit:
+    """`fitted.spread` is yet to be scaled: by the noise, or by `robust`'s scatter and its dof."""
+    spread, is_known = fitted.spread, fitted.data.noise.is_known
+    chi_square, total, points, constant = misfit
+    numbers = goodness(chi_square, total, points, spread.rank, constant, is_known)
+    facts: dict[str, Any] = {name: value.item() for name, value in numbers.items()}
+    scatter, dof = math.sqrt(facts["reduced_chi_square"]), max(facts["dof"], 1)
+    scatter, dof = robust or ((1.0, math.inf) if is_known else (scatter, dof))
+    converged = ending.status == Status.CONVERGED
+    spread = replace(spread, scatter=scatter, dof=dof)
+    if not (converged and math.isfinite(scatter)):
+        spread = replace(spread, refit=None)
+    return Fit(
+        **spread.fields(),
+        **facts,
+        **ending._replace(message=ending.message + spread.remark())._asdict(),
+        converged=converged,
+        residuals=residuals,
+        scatter=1.0 if is_known else scatter,
+        dropped=fitted.data.dropped,
+        model=replace(fitted, spread=spread),
+    )
