@@ -20,7 +20,8 @@ from jaxgd.program.failures import in_users_terms, is_about_tracing
 from jaxgd.program.integers import with_exact_integers
 from jaxgd.program.intervals import Interval, within_bounds
 from jaxgd.program.numeric import numeric, ones_for_tracers, opaque, rehearsed_by
-from jaxgd.program.program import Traced, trace
+from jaxgd.program.program import Program, Traced, trace
+from jaxgd.program.recall import recalled
 from jaxgd.program.retrace import without_unread
 from jaxgd.program.sparse import with_sparse_products
 from jaxgd.program.watch import Watch, is_narrow
@@ -148,9 +149,17 @@ def _trace(
         with watch.over_trace():
             return function(layout.treedef.unflatten(leaves), *arguments.build(arrays, sources))
 
+    def afresh() -> tuple[Program, list[Any]]:
+        program, closed_over, _ = trace(flat, leaf_shapes, shapes)
+        return program, list(map(_plain, closed_over))
+
+    leaf_shapes = layout.leaf_shapes()
     shapes = [a if type(a) is float else _shape_of(a) for a in arguments.arrays]
-    program, closed_over, _ = trace(flat, layout.leaf_shapes(), shapes)
-    traced = Traced((*arguments.arrays, *map(_plain, closed_over)), program)
+    traced_at = set(arguments.positions)
+    others = {i: leaf for i, leaf in enumerate(arguments.leaves) if i not in traced_at}
+    given = (function, others), (layout.treedef, *arguments.treedefs), (*leaf_shapes, *shapes)
+    program, closed_over = afresh() if watch.wanted else recalled(afresh, *given)
+    traced = Traced((*arguments.arrays, *closed_over), program)
     found = {}
     if sources is not None and sources.found:
         traced = without_unread(traced, len(shapes))  # such as a frame's matrix
@@ -211,4 +220,5 @@ def scalar_cost(cost: Callable[..., Any]) -> Callable[..., Any]:
             value = jnp.asarray(value, float)
         return jnp.reshape(value, ()) if np.ndim(value) else value
 
+    vars(checked)["reads"] = cost
     return checked
