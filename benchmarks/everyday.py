@@ -76,11 +76,12 @@ def cases(xp):
     w = random.normal(size=20) / 3
     noise, where = random.standard_t(2, 1000), 5 * x[:100, :3]
     ranges = np.linalg.norm(where - 1, axis=1) + 0.1 * x[:100, 3]
+    events = random.poisson(np.exp(x[:500, :5] @ w[:5])).astype(float)
     costs = [
         (
             counts,
             [0.0] * 5,
-            (x[:500, :5].copy(), 1.0 * random.poisson(np.exp(x[:500, :5] @ w[:5]))),
+            (x[:500, :5].copy(), events),
         ),
         (classes, [0.0] * 20, (x, np.sign(x @ w + noise))),
         (lifetimes, [0.0, 0.0], (2 * random.weibull(1.5, 300),)),

@@ -18,6 +18,7 @@ from benchmarks.peers import RATE, START, STEPS, line, line_data, numpy_loop, op
 from benchmarks.timing import mean_ratio, once, report
 
 REPEATS = 200
+PATIENCE = 40  # seconds; a side that takes longer is stopped, and counts as this
 
 
 def with_jaxgd(name):
@@ -91,7 +92,10 @@ def first(prepare, name):
 
 def in_new_process(prepare, name, tries=2):
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        return min(pool.apply(first, (prepare, name)) for _ in range(tries))
+        try:
+            return min(pool.apply_async(first, (prepare, name)).get(PATIENCE) for _ in range(tries))
+        except multiprocessing.TimeoutError:
+            return PATIENCE
 
 
 def importing(module):

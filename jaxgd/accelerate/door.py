@@ -21,7 +21,6 @@ LONGEST = 400  # operations; rewrites of a longer program would lengthen its com
 def accelerate(
     objective: Objective,
     *,
-    is_template: bool = False,
     near: np.ndarray | None = None,
     evaluations: float = 0,
     is_grid: bool = False,

@@ -31,8 +31,8 @@ OPCODES = (
 ATTRIBUTES = {"T", "shape", "size", "ndim", "dtype", "real", "imag", "astype", "reshape", "ravel"}
 ATTRIBUTES |= {"sum", "mean", "std", "var", "min", "max", "prod", "cumsum", "dot", "clip", "conj"}
 ATTRIBUTES |= {"at", "set", "add", "get", "items", "keys", "values", "append", "squeeze", "flatten"}
-BUILTINS = ("abs", "dict", "enumerate", "float", "int", "len", "list", "map", "max", "min", "range")
-BUILTINS += ("reversed", "sum", "tuple", "zip")
+BUILTINS = {"abs", "dict", "enumerate", "float", "int", "len", "list", "map", "max", "min", "range"}
+BUILTINS |= {"reversed", "sum", "tuple", "zip"}
 MODULES = ("jax.numpy", "jax.nn", "jax.scipy.special", "jax.scipy.stats", "jax.scipy.linalg")
 IMPURE = ("load", "save", "fromfile", "print", "array_str", "array_repr")  # parts of names there
 
@@ -53,7 +53,7 @@ class Reader:
         self._left = MAX_VALUES  # which also ends a function that calls itself
 
     def __call__(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if (left := self._left) == 0:
             raise Unproved
         self._left = left - 1
@@ -131,14 +131,12 @@ _kept: dict[int, Any] = {}  # alive, so that no other object can take one of the
 @functools.lru_cache(maxsize=1)
 def _pure_functions(modules_loaded: int) -> dict[int, Any]:
     """By id. It is made again after an import, which may have brought one of `MODULES`."""
-    found = [jax.vmap, np.arange, np.array, np.eye, np.linspace, np.ones, np.zeros]
+    found: list[Any] = [jax.vmap, np.arange, np.array, np.eye, np.linspace, np.ones, np.zeros]
     found += [vars(builtins)[name] for name in BUILTINS]
     found += [f for f in vars(np).values() if type(f) is np.ufunc]
     found += [f for f in vars(math).values() if type(f) is types.BuiltinFunctionType]
-    for module in [
-        module for name, module in list(sys.modules.items()) if name.startswith(MODULES)
-    ]:
-        for name, value in vars(module).items():
+    for module in [name for name in list(sys.modules) if name.startswith(MODULES)]:
+        for name, value in vars(sys.modules[module]).items():
             file = value.__code__.co_filename if type(value) is types.FunctionType else JAX_FOLDER
             is_public = not name.startswith("_") and not any(part in name for part in IMPURE)
             if callable(value) and is_public and file.startswith(JAX_FOLDER):

@@ -127,5 +127,5 @@ def test_a_setting_of_jax_is_seen():
         return jnp.sum((p * table - jnp.arange(2.0)) ** 2)
 
     assert least(cost, np.ones((3, 2))) == approx(0.5)
-    with jax.numpy_rank_promotion("raise"), pytest.raises(jaxgd.CostError, match="rank"):
+    with jax.numpy_rank_promotion("raise"), pytest.raises(jaxgd.JaxgdError, match="rank"):
         least(cost, np.ones((3, 2)))
