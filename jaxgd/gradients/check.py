@@ -17,6 +17,7 @@ from jaxgd.results import GradientReport
 EACH = 32  # parameters that get a difference of their own; the rest share random directions
 RANDOM_DIRECTIONS = 4
 NEARBY = 3  # points, since at a minimum every formula that gives zero looks right
+SOLVER_ERROR = 1e-2  # of a slope; ten times the loosest usual tolerance of an ODE solver
 NEARNESS = 0.02  # of each parameter's size
 
 
@@ -194,11 +195,14 @@ def _against_differences(
     if len(chosen) < x.size:
         signs = np.random.default_rng(1).choice([-1, 1], (RANDOM_DIRECTIONS, x.size))
         directions = np.vstack([directions, signs * 2.0 ** np.round(np.log2(scale))])
-    slopes = Differences(objective, x, directions).slopes()
-    expected = directions @ autodiff
-    allowed = objective.eps**0.3 * np.abs(expected) + 20 * slopes.error + np.abs(directions) @ noise
+    differences = Differences(objective, x, directions)
+    slopes, expected = differences.slopes(), directions @ autodiff
+    share = SOLVER_ERROR if objective.traits.inexact else objective.eps**0.3
+    allowed = share * np.abs(expected) + np.abs(directions) @ noise
     numeric = np.full(x.size, np.nan, x.dtype)
     numeric[chosen] = slopes.value[: len(chosen)]
     indices = np.append(chosen, np.full(len(directions) - len(chosen), -1))
     at_odds = (np.abs(slopes.value - expected) > allowed) & ~slopes.kinked
+    for i in np.flatnonzero(at_odds).tolist():
+        at_odds[i] = differences.refutes(i, expected[i], slopes.value[i], share)
     return _Differenced(numeric, indices[at_odds], indices[slopes.kinked])

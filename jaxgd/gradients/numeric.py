@@ -9,21 +9,16 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.problem.objective import Objective
 
 RUNGS = 20  # steps, each four times the last: twelve orders of magnitude
+NODES = np.arange(-7, 8, 2) / 8  # of the midpoint rule on [-1, 1], which leaves out the centre
 
 
 class Slopes(NamedTuple):
     value: np.ndarray
-    error: np.ndarray
     kinked: np.ndarray  # the slopes on the two sides differ
 
 
-def _sides(objective: Objective, x: Array, directions: Array, lengths: Array) -> Array:
-    def pair(job: tuple[Array, Array]) -> Array:
-        return lax.map(
-            lambda sign: objective.value(x + sign * job[1] * job[0]), np.array([1, -1], x.dtype)
-        )
-
-    return lax.map(pair, (directions, lengths))
+def _values(objective: Objective, points: Array) -> Array:
+    return lax.map(objective.value, points)
 
 
 class Differences:
@@ -41,8 +36,9 @@ class Differences:
         )
 
     def sides(self, lengths: np.ndarray) -> np.ndarray:
-        arguments = self.x, self.directions, lengths.astype(self.x.dtype)
-        return self.objective.fetch(_sides, *arguments).T.astype(float)
+        moves = lengths.astype(self.x.dtype)[:, None] * self.directions
+        points = np.vstack([self.x + moves, self.x - moves])
+        return self.objective.fetch(_values, points).reshape(2, -1).astype(float)
 
     def lengths_for(self, share: float) -> np.ndarray:
         """About how far to go along each direction for the cost to change by `share` of itself."""
@@ -82,4 +78,32 @@ class Differences:
         steady = (np.abs(jump[:-1] / jump[1:] - 1) < 0.1) & (
             np.abs(jump[:-1]) > 100 * rounding[:-1]
         )
-        return Slopes(values[best, each], errors[best, each], (steady[:6] & steady[1:7]).any(0))
+        kinked = (steady[:6] & steady[1:7]).any(0)
+        return Slopes(values[best, each], kinked)
+
+    def refutes(self, index: int, claimed: float, measured: float, share: float) -> bool:
+        """Whether the cost shows that autodiff's `claimed` slope along one direction is wrong.
+
+        A difference may span kinks or whole features, above all in float32. But over any stretch
+        the cost changes by the integral of the true slope, so that is what autodiff is held to.
+        """
+        objective, direction, size = self.objective, self.directions[index], self.size[index]
+        slope = max(abs(claimed), abs(measured))
+        noise = 4 * objective.eps * (abs(self.cost) + size * slope)
+        shortest = np.clip(4 * noise / (share * slope), 1e-300, self.unit[index] / 16)
+        shortest = 2.0 ** np.ceil(np.log2(shortest))
+
+        def at(length: float) -> tuple[float, float]:
+            point = (self.x + length * direction).astype(self.x.dtype)
+            cost, gradient = objective.value_and_grad(point)
+            return float(cost), float(gradient @ direction)
+
+        for step in shortest * 8.0 ** np.arange(4):  # longer ones outgrow any hidden cancellation
+            slopes = np.array([at(node * step)[1] for node in NODES])
+            allowed = share * np.abs(slopes).max() + noise / step
+            if step == shortest and abs(claimed - slopes.mean()) > allowed + np.ptp(slopes):
+                return True  # this very point is treated specially
+            error = abs((at(step)[0] - at(-step)[0]) / (2 * step) - slopes.mean())
+            if step <= self.unit[index] and not error > allowed + np.abs(np.diff(slopes)).max() / 4:
+                return False
+        return objective.traits.custom

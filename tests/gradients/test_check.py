@@ -91,3 +91,21 @@ def test_one_wrong_component_among_many_is_found():
     point = np.linspace(0, 1, 100_000)
     report = jaxgd.check_gradient(lambda p: jnp.sum(jnp.sin(p)), point, gradient=formula)
     assert (report.cause, report.wrong) == ("sign", ("p[54321]",))
+
+
+@pytest.mark.parametrize(
+    "loss", [jnp.abs, jnp.square, lambda u: u * (0.3 - (u < 0)), lambda u: 1e4 + jnp.sin(u)]
+)
+def test_a_right_gradient_is_not_blamed_in_float32(loss):
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(500, 3)).astype("f"), random.normal(size=500).astype("f")
+    for params in random.normal(size=(5, 3)).astype("f"):
+        assert jaxgd.check_gradient(lambda p: jnp.mean(loss(X @ p - y)), params).ok
+
+
+def test_a_wrong_rule_among_kinks_is_found_in_float32():
+    absolute = jax.custom_jvp(lambda u: jnp.abs(u))
+    absolute.defjvp(lambda u, du: (jnp.abs(u[0]), 2 * jnp.sign(u[0]) * du[0]))
+    y = np.random.default_rng(0).normal(size=500).astype("f")
+    report = jaxgd.check_gradient(lambda p: jnp.mean(absolute(p - y)), np.float32(0.7))
+    assert report.cause == "custom rule"
