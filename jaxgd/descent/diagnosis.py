@@ -11,9 +11,10 @@ from jaxgd.results import Status
 from jaxgd.verdict.finding import Cause, Finding, Kind
 from jaxgd.verdict.messages import CENTRE as CENTRE
 from jaxgd.verdict.messages import about_cause, about_minimum
-from jaxgd.verdict.tolerances import digits
+from jaxgd.verdict.tolerances import NEARLY, digits
 
 CHOSEN = (Status.COMPLETED, Status.STOPPED)
+RUN_OFF = 2.5  # orders of magnitude; a start is seldom that far out
 LEAVE_OUT = "leave out method= to let jaxgd choose one"
 
 
@@ -102,6 +103,8 @@ def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
         return ""
     if descent.draws is not None:
         return "Minibatches leave noise in the parameters. To finish, pass this run as a start."
+    if method.adaptive and status not in CHOSEN and (drift := _drift(descent, finding)):
+        return drift
     if method.adaptive and objective.traits.kinked and status not in CHOSEN:
         return (
             "The cost may have kinks or jumps, on which progress has died away. Smooth them, with "
@@ -119,6 +122,22 @@ def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
     )
 
 
+def _drift(descent: Descent, finding: Finding) -> str:
+    """Names the parameters that have changed by orders of magnitude and are still not settled."""
+    start, x, traits = descent.run_state.start, finding.x, descent.judged.traits
+    with np.errstate(all="ignore"):
+        orders = np.abs(np.log10(np.abs(x / np.where(start == 0, 1, start))))
+    is_off = (orders > RUN_OFF) & (finding.left > NEARLY) & (np.abs(x) > (start == 0))
+    if traits.degree <= 2 or traits.kinked or not is_off.any():
+        return ""
+    name = descent.judged.layout.name
+    moves = [f"{name(i)} from {start[i]:.3g} to {x[i]:.3g}" for i in np.flatnonzero(is_off)[:5]]
+    return (
+        f"Parameters are running off: {', '.join(moves)}. The lowest cost that way may be a limit "
+        "that no point reaches. Add bounds or a penalty, or start elsewhere."
+    )
+
+
 def _why_stalled(descent: Descent, finding: Finding) -> str:
     objective = descent.judged
     lost = f"The steps are lost in the rounding of {objective.traits.precision.name}"
@@ -127,7 +146,4 @@ def _why_stalled(descent: Descent, finding: Finding) -> str:
         return f"{lost}. {cure or 'Raise the learning rate'}, or {LEAVE_OUT}."
     if objective.traits.inexact:
         return "The steps are lost in the error of a solver in the cost. Tighten its tolerance."
-    if not cure and len(finding.involved) > 1:
-        names = objective.layout.listed(finding.involved)
-        return f"{lost}, along a narrow valley in which {names} make up for each other."
     return f"{lost}. {cure}." if cure else f"{lost}."

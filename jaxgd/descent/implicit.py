@@ -12,6 +12,7 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.methods import plan as plans
 from jaxgd.methods.linear import inner, scaled_solver
 from jaxgd.problem.objective import Objective
+from jaxgd.program.program import usual_promotion
 from jaxgd.verdict import krylov
 
 
@@ -25,8 +26,9 @@ def as_minimiser(objective: Objective, x: Array, is_smooth: Array) -> Array:
 def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     objective, _, is_smooth = primals
     x = as_minimiser(*primals)
-    is_known = jnp.where(is_smooth, 1, jnp.nan).astype(x.dtype)
-    return x, _tangent(objective, tangents[0], x) * is_known
+    with usual_promotion():
+        is_known = jnp.where(is_smooth, 1, jnp.nan).astype(x.dtype)
+        return x, _tangent(objective, tangents[0], x) * is_known
 
 
 def _tangent(objective: Objective, change: Objective, x: Array) -> Array:

@@ -5,7 +5,6 @@ import numpy as np
 from jaxgd.descent.descent import Descent
 from jaxgd.descent.diagnosis import CHOSEN, explain
 from jaxgd.descent.rates import stable_rate
-from jaxgd.descent.state import Position
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.methods.gradient_descent import GradientDescent
 from jaxgd.problem.problem import Problem
@@ -17,6 +16,7 @@ PLACES = {
     Kind.PLATEAU: Status.PLATEAU,
     Kind.UNBOUNDED: Status.UNBOUNDED,
     Kind.NOT_FINITE: Status.NOT_FINITE,
+    Kind.INFEASIBLE: Status.INFEASIBLE,
 }
 RUNAWAY = 1e20  # times the first cost: a fall this deep that ends in overflow has no bottom
 
@@ -47,9 +47,8 @@ def judge(problem: Problem, descent: Descent) -> tuple[Status, Finding, str]:
         if run_state.best_cost < -RUNAWAY * (abs(run_state.first_cost) + 1e-300) < 0:
             status = Status.UNBOUNDED
     assert finding is not None
-    descent.fault = fault
-    if status == Status.NOT_FINITE and descent.failed_at_start:
-        descent.run_state.position = Position(descent.method_state, 0)
+    if status == Status.NOT_FINITE and fault is not None:
+        descent.fail_at(fault)
     is_located = status == Status.NOT_FINITE and fault is not None
     account = locate_not_finite(problem, np.asarray(fault)) if is_located else ""
     return status, finding, explain(descent, status, finding, account)

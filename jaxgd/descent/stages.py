@@ -8,7 +8,7 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.methods.plan import MAX_FALLBACK_PARAMETERS, MAX_NEWTON_PARAMETERS
 from jaxgd.results import Status
 from jaxgd.verdict.tolerances import NEARLY
-from jaxgd.verdict.verdict import Finding, Kind, examine, proved_at_kink
+from jaxgd.verdict.verdict import Finding, Kind, examine
 
 if TYPE_CHECKING:
     from jaxgd.descent.descent import Descent
@@ -19,22 +19,18 @@ FINAL = (Kind.MINIMUM, Kind.UNBOUNDED, Kind.NOT_FINITE, Kind.INFEASIBLE)
 
 
 def schedule(
-    kind: Array, left: Array, can_jump: Array, jumps: Array, has_next: Array, kinked: bool
+    kind: Array, left: Array, can_jump: Array, jumps: Array, has_next: Array, may_jam: Array
 ) -> tuple[Array, Array]:
     """Whether to restart this stage from a lower point, and whether to go on to the next instead.
 
-    `minimize` calls it from Python and `argmin` under a trace, with NumPy's or JAX's scalars.
+    `minimize` calls it from Python and `argmin` under a trace, with NumPy's or JAX's scalars. A
+    smooth method `may_jam` on a kink, where a restart would only jam again.
     """
     is_open = (kind != np.array(FINAL)).all()
-    is_jammed = ~((left > 1) & (left < NEARLY)) & kinked
+    is_jammed = ~((left > 1) & (left < NEARLY)) & may_jam
     is_futile = (jumps >= FEW_JUMPS) & (has_next | (kind == Kind.PLATEAU))
     restarts = is_open & can_jump & (jumps < MAX_JUMPS) & ~(is_futile | (has_next & is_jammed))
     return restarts, is_open & ~restarts & has_next
-
-
-def dense_limit(stage: int) -> int:
-    """Once a method has held a matrix of its size, the verdict may too."""
-    return MAX_FALLBACK_PARAMETERS if stage > 0 else MAX_NEWTON_PARAMETERS
 
 
 class Move(NamedTuple):
@@ -48,9 +44,10 @@ class Move(NamedTuple):
 
 def examined(descent: "Descent", x: np.ndarray, thorough: bool = True) -> Finding:
     run = descent.run_state
-    if descent.method.has_proof(descent.method_state) and np.array_equal(x, descent.x):
-        return proved_at_kink(descent.judged, x)
-    return examine(descent.judged, x, run.start, thorough, dense_limit(run.stage))
+    has_proof = descent.method.has_proof(descent.method_state) and np.array_equal(x, descent.x)
+    # Once a method has held a matrix of its size, the verdict may too.
+    dense = MAX_FALLBACK_PARAMETERS if run.stage > 0 else MAX_NEWTON_PARAMETERS
+    return examine(descent.judged, x, run.start, thorough, dense, has_proof)
 
 
 def next_move(descent: "Descent") -> Move:
@@ -67,7 +64,7 @@ def next_move(descent: "Descent") -> Move:
     better = finding.better if descent.stepped.formula is descent.judged.formula else None
     x, can_jump = finding.x if better is None else better, is_done and better is not None
     facts = np.int32(finding.kind), finding.left.max(), can_jump, np.int32(run.jumps), has_next
-    restarts, goes_on = schedule(*facts, kinked)
+    restarts, goes_on = schedule(*facts, kinked and run.stage == 0)
     if restarts:
         return Move(run.stage, x)
     if goes_on:

@@ -1,8 +1,10 @@
 """A whole run under a trace, for `argmin`: the stages, the verdict and the restarts."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -76,21 +78,28 @@ def _in_stages(
     outcome: Outcome,
 ) -> tuple[_Best, Outcome]:
     stages, last = [(fast or objective, stage) for stage in plan], len(plan) - 1
+    guide = fast if fast is not None and fast.evaluator.streams else None
     if fast is not None:  # a failure there may be the fault of the rewrites
         stages.append((objective, max(plan, key=lambda stage: stage.limit)))
+    limits = jnp.asarray([stage.limit for _, stage in stages])
+    # A method that serves several stages is compiled once.
+    forms = [(id(stepped), *jax.tree.flatten(stage.method)[::-1]) for stepped, stage in stages]
+    firsts = [i if form[2] else forms.index(form) for i, form in enumerate(forms)]
 
     def turn(run: _Run) -> _Run:
-        left, end = budget - run.outcome.steps, _Turn(run.x, np.False_, np.False_, np.int32(0))
-        for index, (stepped, (method, limit)) in enumerate(stages):
-            job = stepped, method, run.x, jnp.minimum(left, limit) * (run.stage == index)
-            end = once_if(run.stage == index, lambda _, job=job: _steps(*job), end)  # type: ignore[misc]
-        ruling = rule(objective, end.x, start, fast)
-        proved = ruling._replace(kind=np.int32(Kind.MINIMUM), at_kink=np.True_, better=end.x)
-        ruling = either(end.has_proof, proved, ruling)
+        limit = jnp.minimum(budget - run.outcome.steps, limits[run.stage].astype(np.int32))
+        end = _Turn(run.x, np.False_, np.False_, np.int32(0))
+        for index in sorted(set(firsts)):
+            stepped, stage = stages[index]
+            is_due = jnp.asarray(firsts)[run.stage] == index
+            end = once_if(is_due, partial(_steps, stepped, stage.method, limit * is_due), end)
+        ruling = rule(objective, end.x, start, guide, end.has_proof)
         best = run.best.beside(end.x, ruling.cost)
         can_jump, has_next = end.done & (ruling.better != end.x).any(), run.stage < last
-        facts = ruling.kind, ruling.left, can_jump, run.jumps, has_next, objective.traits.kinked
-        restarts, goes_on = schedule(*facts)
+        may_jam = (run.stage == 0) & objective.traits.kinked
+        restarts, goes_on = schedule(
+            ruling.kind, ruling.left, can_jump, run.jumps, has_next, may_jam
+        )
 
         outcome = _outcome(ruling, run.outcome.steps + end.steps)
         retries = ~outcome.converged & (run.stage <= last)
@@ -106,13 +115,13 @@ def _in_stages(
     return end.best, end.outcome
 
 
-def _steps(objective: Objective, method: Method, x: Array, limit: Array) -> _Turn:
+def _steps(objective: Objective, method: Method, limit: Array, last: _Turn) -> _Turn:
     def run(objective: Objective, method: Method, x: Array, limit: Array) -> _Turn:
         objective = objective.for_loop()
         state, steps = loop.until_done(objective, method, loop.init(objective, method, x), limit)
         return _Turn(state.x, state.done, jnp.asarray(method.has_proof(state)), steps)
 
-    return objective.evaluator.loop(run, objective, method, x, limit)
+    return objective.evaluator.loop(run, objective, method, last.x, limit)
 
 
 def _outcome(ruling: Ruling, steps: Array) -> Outcome:

@@ -31,6 +31,7 @@ class Memory(NamedTuple):
     newton: newton.Memory
     widths: Array
     previous: Array  # the minimum at the last width
+    cost: Array  # there
     largest: Array  # each entry's size along the path, which is the scale of one that ends at zero
     level: Array
     idle: Array
@@ -50,7 +51,7 @@ class Smoothing(Method):
         typical, zero = _on_corners(objective, _typical_offsets, x, beside), np.int32(0)
         widths = FIRST_WIDTH * xp.where(typical > 0, typical, 1)
         inner = newton.Newton().init(objective, x).memory
-        return State(x, memory=Memory(inner, widths, x, abs(x), zero, zero, zero > 0))
+        return State(x, memory=Memory(inner, widths, x, cost, abs(x), zero, zero, zero > 0))
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
         x, old, xp = state.x, state.memory, namespace(state.x)
@@ -63,17 +64,21 @@ class Smoothing(Method):
         share = digits(objective.eps)
         allowed = share * xp.maximum(abs(new.x), share**0.5 * largest)
         close = (xp.maximum(abs(drift), abs(direction)) <= allowed).all()
-        proved = centred & close & (old.level > 0)
+        proved = old.proved | (centred & close & (old.level > 0))
+        # A small cost, such as the error of a minimax fit, may settle later than the parameters.
+        cost = objective.value(x)
+        is_settled = proved & centred & (abs(cost - old.cost) <= share * SHRINK * abs(cost))
         # The path is nearly straight in the width, which tells where the next minimum lies.
         ahead = objective.clip(new.x + SHRINK * drift * (old.level > 0))
 
         stays = old._replace(newton=new.memory, idle=old.idle + 1)
         widths = old.widths * SHRINK
-        narrows = Memory(new.memory, widths, new.x, largest, old.level + 1, old.idle * 0, proved)
+        counts = old.level + 1, old.idle * 0
+        narrows = Memory(new.memory, widths, new.x, cost, largest, *counts, proved)
         x_next, memory = either(centred, (ahead, narrows), (new.x, stays))
         is_spent = SHRINK**memory.level < objective.eps
-        done = proved | is_spent | (memory.idle >= PATIENCE) | ~xp.isfinite(direction).all()
-        return State(x_next, done, memory), objective.value(x)
+        done = is_settled | is_spent | (memory.idle >= PATIENCE) | ~xp.isfinite(direction).all()
+        return State(x_next, done, memory), cost
 
     def has_proof(self, state: State) -> Array:
         return state.memory.proved

@@ -32,7 +32,7 @@ TAME = {
     *("sin", "cos", "sinh", "cosh", "fft", "real", "imag", "complex", "conj", "scatter-mul"),
     *("convert_element_type", "is_finite", "optimization_barrier", "device_put", "name"),
     *("sharding_constraint", "reshard", "scatter-sub", "bcoo_dot_general", "bcsr_dot_general"),
-    *("debug_callback", "debug_print"),
+    *("debug_callback", "debug_print", "sparse_product"),
 }
 SMOOTH = {
     *("exp", "exp2", "expm1", "log", "log1p", "log2", "logistic", "tanh", "tan", "rsqrt"),
@@ -124,7 +124,7 @@ def _flaw(op: Op, program: Program, moving: list[bool], is_safe: bool) -> Flaw:
         return _of_rule(op, program)
     if name in CONTAINERS:
         return _inside(op, program, moving) | (Flaw.SOLVER if name == "while" else Flaw.NONE)
-    is_opaque = name in CALLBACKS or name.startswith("custom_")
+    is_opaque = name in CALLBACKS or name == "numeric" or name.startswith("custom_")
     return ANYTHING | Flaw.RULE | Flaw.SOLVER if is_opaque else ANYTHING
 
 

@@ -65,4 +65,4 @@ def _is_corner(op: Op, program: Program) -> bool:
         "relu"
     ]
     is_real = all(jnp.issubdtype(program.avals[slot].dtype, jnp.floating) for slot in op.inputs)
-    return is_real and (is_relu or op.name in ("abs", "max", "min"))
+    return is_real and (is_relu or op.name in ("abs", "max", "min", "reduce_max", "reduce_min"))

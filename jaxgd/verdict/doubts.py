@@ -50,9 +50,12 @@ def full_model(site: Site) -> Local:
         return local
     if isinstance(objective, LeastSquares):
         return from_normal_equations(objective, site.x)
-    if namespace(local.hessian) is np and local.is_regular:
+    is_close = distance_left(objective, site.x, site.start, local).max() <= 1
+    noise = site.noise(site.x)
+    is_settled = is_close | (-inner(local.gradient, local.step) > site.x.size * noise)
+    if namespace(local.hessian) is np and local.is_regular and is_settled:
         return local
-    return resolved(objective, local)
+    return resolved(objective, local, noise * ~is_close)
 
 
 def decide(site: Site, may_be_singular: bool = True) -> Decision:
@@ -86,13 +89,16 @@ def _codes(kind: Array, cause: Array) -> tuple[Array, Array]:
 
 
 def _at_kink(site: Site, decision: Decision) -> Decision:
-    is_minimum, is_idle = kinks.test(site)
+    is_minimum, is_idle, way = kinks.test(site)
     traits = site.objective.traits
     is_lost = is_idle.any() & (traits.fading or traits.jumps)
     kind, cause = either(
         is_lost, _codes(Kind.PLATEAU, Cause.NO_EFFECT), _codes(Kind.MINIMUM, Cause.KINK)
     )
     found = _without_way(site, Kind.MINIMUM)._replace(kind=kind, cause=cause, involved=is_idle)
+    change = (site.cost(site.moved(way)) - site.local.cost).astype(float)
+    leads_down = (change < -site.noise(site.x)) & ~decision.way.any()
+    decision = either(leads_down, decision._replace(way=way, change=change), decision)
     return either(is_minimum, found, decision)
 
 
@@ -110,7 +116,7 @@ def _directions(site: Site) -> tuple[Array, np.ndarray]:
         lengths = ((outward * outward) @ curvature) ** 0.5
         rows.append(kept(outward * size / lengths[:, None], lengths > size * WIDE**2))
 
-    is_weak, reach = weakness(x, local.step, local.cost, curvature, objective.eps)
+    is_weak, reach = weakness(x, local.step, local.cost, curvature, site.start, objective.eps)
     is_weak = ~local.held & ((curvature == 0) | (is_weak & traits.fading))
     weak = unit_rows(is_weak, abs(local.gradient), MAX_PROBED) * reach
 
@@ -215,8 +221,9 @@ def _are_unread(site: Site, directions: Array, rows: Array) -> Array:
         def cost_with(entry: Array) -> Array:
             return site.cost(site.objective.clip(xp.where(direction != 0, entry, x)))
 
-        costs = for_each(cost_with, xp.asarray([np.nan, np.inf, -np.inf], x.dtype))
-        return (costs[0] == site.local.cost) | xp.isnan(costs[1] + costs[2])
+        costs = for_each(cost_with, xp.asarray([np.nan, np.inf, -np.inf, 0], x.dtype))
+        is_same = costs == site.local.cost
+        return is_same[0] | (xp.isnan(costs[1]) & xp.isnan(costs[2]) & is_same[3])
 
     return for_each(
         lambda d: once_if(d.any(), lambda _: is_unread(d), ~d.any()), directions * rows[:, None]

@@ -14,7 +14,7 @@ from jaxgd.methods.linear import inner
 from jaxgd.runtime.control import either, once_if, while_loop, with_entry
 from jaxgd.verdict.probes import Site
 from jaxgd.verdict.rows import for_each
-from jaxgd.verdict.tolerances import KINK_ZERO, SOLVER_ROOM, balanced, digits
+from jaxgd.verdict.tolerances import KINK_COST, KINK_ZERO, SLACK, SOLVER_ROOM, balanced, digits
 
 MAX_SIZE = 200  # each round solves a least-squares problem of about this order
 
@@ -31,8 +31,13 @@ class _Hull(NamedTuple):
     is_downhill: Array  # even at the edge of the tolerance
 
 
-def test(site: Site) -> tuple[Array, Array]:
-    """Whether this is a minimum, and which entries have no slope anywhere near it."""
+class Result(NamedTuple):
+    is_minimum: Array
+    is_idle: Array  # for each entry: it has next to no slope anywhere near
+    way: Array  # against the shortest average, to the edge of the tolerance
+
+
+def test(site: Site) -> Result:
     x, size, xp = site.x, site.x.size, namespace(site.x)
     allowed = _tolerances(site)
     corners = np.random.default_rng(0).choice([-1.0, 1.0], (size, size))
@@ -49,14 +54,16 @@ def test(site: Site) -> tuple[Array, Array]:
     def is_balanced(hull: _Hull) -> Array:
         return (abs(target - hull.weights @ hull.vectors) <= balanced(site.eps)).all()
 
+    def way(hull: _Hull) -> Array:
+        direction = (target - hull.weights @ hull.vectors)[:-1] / scale
+        return direction / xp.where(allowed > 0, abs(direction / allowed), 0).max()
+
     def cut(hull: _Hull) -> _Hull:
         residual = target - hull.weights @ hull.vectors
         best = pooled[(pooled @ residual).argmax()]
 
         def sampled(_: Array) -> Array:
-            direction = residual[:-1] / scale
-            step = direction / xp.where(allowed > 0, abs(direction / allowed), 0).max()
-            return xp.append(_gradients(site, step[None])[0] / scale, 1)
+            return xp.append(_gradients(site, way(hull)[None])[0] / scale, 1)
 
         def helps(vector: Array) -> Array:
             return inner(vector, residual) > inner(residual, residual) / 2
@@ -73,9 +80,12 @@ def test(site: Site) -> tuple[Array, Array]:
 
     is_broken = ~xp.isfinite(gradients).all()
     empty = _Hull(np.zeros((size + 2, size + 1)), np.zeros(size + 2), np.int32(0), is_broken)
-    is_minimum = is_balanced(while_loop(is_open, cut, empty))
+    hull = while_loop(is_open, cut, empty)
+    is_minimum = is_balanced(hull)
     is_minimum = once_if(is_minimum, lambda _: _is_lowest(site, allowed, steepest), is_minimum)
-    return is_minimum, (steepest == 0) & ~site.local.held
+    effect = steepest * allowed / digits(site.eps)
+    is_idle = (effect <= SLACK * site.eps * abs(site.local.cost) * KINK_ZERO) & ~site.local.held
+    return Result(is_minimum, is_idle, xp.nan_to_num(way(hull)))
 
 
 def _gradients(site: Site, steps: Array) -> Array:
@@ -116,5 +126,9 @@ def _tolerances(site: Site) -> Array:
     reach = share * KINK_ZERO * (largest + (largest == 0))
     nudge = xp.maximum(share * abs(x), reach)
     slopes = abs(_gradients(site, xp.stack([nudge, -nudge]))).max(0)
+    # If all of them are zero as far as the cost can tell, only the cost gives a scale.
+    natural = abs(site.local.cost) / slopes.max()
+    reach = xp.where((largest < share * natural) & (natural < np.inf), share**2 * natural, reach)
     floor = share * KINK_ZERO * (abs(site.local.cost) + inner(slopes, abs(x - start))) / slopes
-    return xp.maximum(share * abs(x), xp.where(floor > 0, xp.minimum(floor, reach), reach))
+    own = xp.fmin(share * abs(x), KINK_COST * abs(site.local.cost) / slopes + share**1.5 * abs(x))
+    return xp.maximum(own, xp.where(floor > 0, xp.minimum(floor, reach), reach))

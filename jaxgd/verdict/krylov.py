@@ -6,48 +6,27 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.conjugate_gradients import SCALING_ROUNDS, equilibrate, iteration_limit, signs
 from jaxgd.methods.linear import inner
 from jaxgd.problem.objective import Objective
-from jaxgd.runtime.control import either, fori_loop, is_tracing, while_loop
+from jaxgd.runtime.control import either, fori_loop, is_tracing, once_if, while_loop
 from jaxgd.verdict.local import Local
 from jaxgd.verdict.rows import for_each
-from jaxgd.verdict.tolerances import KRYLOV_RESIDUAL, NEARBY, SLACK, digits, extent, per_unit
+from jaxgd.verdict.tolerances import (
+    KRYLOV_RESIDUAL,
+    NEARBY,
+    SLACK,
+    cost_noise,
+    digits,
+    extent,
+    per_unit,
+)
 
-SCALING_ROUNDS = 8
 # Numbers computed in looking for negative curvature off the gradient's path.
 SADDLE_WORK = 2 * 10**7
+MOST_SEARCHED = 1000  # products
 USUAL_PRODUCTS = 200  # that one model takes, which decides whether to compile it
 POWER_ROUNDS = 30  # enough for the two digits that a learning rate needs
-
-
-def _signs(index: Array, like: Array) -> Array:
-    """A fixed pseudo-random vector of +1 and -1, from a multiplicative hash: no seed, no cost."""
-    xp, word = namespace(like), np.uint32
-    bits = (xp.arange(like.size, dtype=word) + word(1)) * word(0x9E3779B1)
-    bits += xp.asarray(index, word) * word(0x632BE5AB)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        bits = (bits ^ (bits >> word(15))) * word(multiplier)
-    return (bits >> word(31)).astype(like.dtype) * 2 - 1
-
-
-def equilibrate(times: Callable[[Array], Array], like: Array) -> Array:
-    """A diagonal under which the Hessian's rows are about equally long, whatever the units."""
-    xp = namespace(like)
-
-    def refine(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        hessian_diagonal, seen = carry
-        unit = 1 / xp.sqrt(hessian_diagonal)
-        row = xp.square(unit * times(unit * _signs(index, like)))
-        # The first probes find the order of magnitude. Later ones are averaged, since a single
-        # probe may cancel by chance.
-        averaged = xp.sqrt(1 + (row - 1) / xp.asarray(index, row.dtype)).clip(0.5)
-        factor = either(index == 0, xp.sqrt(row), either(index == 1, row**0.25, averaged))
-        usable = (row > 0) & xp.isfinite(row)
-        return xp.where(usable, hessian_diagonal * factor, hessian_diagonal), seen | usable
-
-    start = xp.ones_like(like), xp.zeros(like.shape, bool)
-    hessian_diagonal, seen = fori_loop(SCALING_ROUNDS, refine, start)
-    return xp.where(seen, hessian_diagonal, 0)
 
 
 def conjugate_gradients(
@@ -77,10 +56,6 @@ def conjugate_gradients(
     return solution, direction, curvature, squared <= enough
 
 
-def iteration_limit(size: int) -> int:
-    return min(2000 + 2 * size, 50_000)
-
-
 def scaling(times: Callable[[Array], Array], free: Array, x: Array) -> tuple[Array, Array]:
     """The size of the Hessian's diagonal in the `free` entries, and the units in which it is 1."""
     xp = namespace(x)
@@ -94,19 +69,28 @@ def _model(objective: Objective, x: Array) -> Local:
     gradient, full = xp.where(held, 0, gradient), objective.hessian_times(x)
     hessian_diagonal, unit = scaling(full, ~held, x)
 
-    sides = xp.stack([-gradient * unit, _signs(SCALING_ROUNDS, x) * (unit > 0)])
-    search = min(max(SADDLE_WORK // (objective.work + 10 * x.size), 12), 1000)
-    limits = xp.asarray([iteration_limit(x.size), search])
-    # Below the gradient's own rounding there is nothing to solve, and a flat valley would blow up.
+    downhill, anywhere = -gradient * unit, signs(SCALING_ROUNDS, x) * (unit > 0)
+    # Below the gradient's own rounding there may be nothing to solve, and a flat valley would blow
+    # up. So a solve that goes further counts only if the cost bears it out.
     rounding = SLACK * eps * (extent(x, hessian_diagonal) + abs(cost) ** 0.5)
-    enough = KRYLOV_RESIDUAL**2 * (sides**2).sum(1) + xp.asarray([rounding**2, 0], x.dtype)
+    sides = xp.stack([downhill, anywhere, downhill])
+    enough = KRYLOV_RESIDUAL**2 * (sides**2).sum(1)
+    search = min(max(SADDLE_WORK // (objective.work + 10 * x.size), 12), MOST_SEARCHED)
+    limits = xp.asarray([iteration_limit(x.size), search, search * (rounding**2 > enough[0])])
+    enough += xp.asarray([rounding**2, 0, 0], x.dtype)
 
     def solve(i: Array) -> tuple[Array, ...]:
         job = sides[i], limits[i], enough[i]
         return conjugate_gradients(lambda v: unit * full(unit * v), *job, eps)
 
-    steps, directions, curvatures, solved = for_each(solve, np.arange(2))
-    worst, step = curvatures.argmin(), (unit * steps[0]).astype(float)
+    steps, directions, curvatures, solved = for_each(solve, np.arange(3))
+    noise, further = cost_noise(x, cost, hessian_diagonal, eps), unit * steps[2]
+    is_lower = inner(gradient, further) < -noise
+    is_lower = once_if(
+        is_lower, lambda _: objective.value(objective.clip(x + further)) < cost - noise, is_lower
+    )
+    step = either(is_lower, further, unit * steps[0]).astype(float)
+    worst = curvatures[:2].argmin()
     is_doubtful, gain = curvatures[worst] <= 0, -inner(gradient.astype(float), step)
     direction = unit * directions[worst] / xp.linalg.norm(directions[worst])
     return Local(
@@ -144,4 +128,4 @@ def clearly_short(objective: Objective, x: np.ndarray, start: np.ndarray) -> Loc
 def largest_curvature(objective: Objective, x: Array) -> Array:
     """The Hessian's largest eigenvalue, by power iteration."""
     times, norm = objective.hessian_times(x), namespace(x).linalg.norm
-    return norm(fori_loop(POWER_ROUNDS, lambda _, v: times(v / norm(v)), _signs(0, x)))
+    return norm(fori_loop(POWER_ROUNDS, lambda _, v: times(v / norm(v)), signs(0, x)))

@@ -142,8 +142,12 @@ def from_hessian(objective: Objective, x: Array, guide: Objective | None = None)
     )
 
 
-def resolved(objective: Objective, local: Local) -> Local:
-    """The model of any Hessian, by its eigenvectors."""
+def resolved(objective: Objective, local: Local, negligible: Array) -> Local:
+    """The model of any Hessian, by its eigenvectors.
+
+    Just off the floor of a curved valley, such as a rotation makes, the curvature along it is small
+    and means nothing. So a small one is in doubt too, if its step would gain under `negligible`.
+    """
     xp, hessian, held = namespace(local.hessian), local.hessian, local.held
     # An entry that has no curvature of its own may still be coupled, as in x * y.
     coupling = xp.where(held, 0, abs(hessian)).max(1)
@@ -154,8 +158,11 @@ def resolved(objective: Objective, local: Local) -> Local:
     values, vectors = xp.linalg.eigh(plus_diagonal(scaled, abs(scaled).sum(1).max() * (unit == 0)))
     rows, is_real = vectors.T * unit, np.arange(len(unit)) < count
     lost = lost_curvature(count, objective.eps, objective.curvature_is_exact)
-    lost *= abs(values * is_real).max()
     whitened = rows / abs(values[:, None]) ** 0.5
+    is_idle = (whitened @ local.gradient) ** 2 < negligible
+    lost = (
+        xp.where(is_idle, xp.maximum(lost, objective.eps**0.5), lost) * abs(values * is_real).max()
+    )
     known, root = (kept(whitened, is_real & (v > lost)) for v in (abs(values), values))
     return replace(
         local,

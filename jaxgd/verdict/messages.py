@@ -23,6 +23,8 @@ def about_minimum(objective: Objective, finding: Finding) -> str:
         notes += f" {', '.join(held[:5])}{more}." if held else ""
     if finding.at_kink:
         notes += " The minimum lies at a kink."
+    if names := _numeric_names(objective.function.program):
+        notes += f" The derivatives of {', '.join(names)} came from finite differences."
     if finding.cause == Cause.RULE:
         return f"{notes} {about_cause(objective, finding)}"
     if finding.involved and not isinstance(objective, LeastSquares):  # a fit says it its own way
@@ -33,6 +35,17 @@ def about_minimum(objective: Objective, finding: Finding) -> str:
     return notes
 
 
+def _numeric_names(program: Program) -> dict[str, None]:
+    """Those of the functions under `jaxgd.numeric`, in order."""
+    names: dict[str, None] = {}
+    for op in program.ops if "numeric" in program.names else ():
+        if op.name == "numeric":
+            names[op.params["call"].name] = None
+        for body in nested(op):
+            names |= _numeric_names(body)
+    return names
+
+
 def about_cause(objective: Objective, finding: Finding) -> str:
     """The cause and its cure, or nothing if none was shown."""
     names, is_fit = objective.layout.listed(finding.involved), isinstance(objective, LeastSquares)
@@ -41,7 +54,11 @@ def about_cause(objective: Objective, finding: Finding) -> str:
         case Cause.CORRELATED:
             return CENTRE
         case Cause.RUNAWAY:
-            example = "a simpler model fits as well" if is_fit else "classes are separable"
+            example = (
+                "a simpler model fits as well"
+                if is_fit
+                else "classes are separable or a variance vanishes"
+            )
             return (
                 f"The cost levels off as {names} run{'s' * (len(finding.involved) == 1)} off, so "
                 f"its lowest value that way is a limit that no point reaches, as when {example}. "
@@ -49,8 +66,8 @@ def about_cause(objective: Objective, finding: Finding) -> str:
             )
         case Cause.NO_EFFECT:
             return (
-                f"Here the {subject} barely depends on {names}, as with a peak that lies outside "
-                "the data or has no height. Start where every parameter has an effect."
+                f"Here the {subject} barely depends on {names}, so the steps have nothing to go "
+                "by. Start where every parameter has an effect."
             )
         case Cause.JUMP:
             return (

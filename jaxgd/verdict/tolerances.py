@@ -26,6 +26,7 @@ KRYLOV_RESIDUAL = 1e-5  # the share of the gradient that an iterative step may l
 NEARBY = 100  # a lower point there shows that this one is no minimum
 SOLVER_ROOM = 1000  # three digits, which is what the loosest usual tolerance of a solver leaves
 NEARLY = 1e4  # a smooth step this short is worth taking even among kinks
+KINK_COST = 1e-3  # the share of a small cost, such as a minimax fit's, that a tolerance may hide
 KINK_ZERO = 1e-3  # of the other parameters' tolerance: that of one which lies at zero on a kink
 
 # Probes.
@@ -36,6 +37,7 @@ MAX_PROBED = 8  # directions of each doubtful sort; each may take 40 evaluations
 FORETOLD = 0.01  # rounding errors do not match the gradient's forecast this well twice in a row
 PARABOLIC = 0.2  # how far a rise may be from a parabola's; a quartic's is off by half
 LOPSIDED = RATIO**3  # a valley of minima is about as long both ways, and an asymptote is not
+OWN_SIZES = 1e3  # the longest natural length, so that a ladder still has rungs at a smaller one
 WIDE = 1e-2  # of its size: a parameter that can move this far unnoticed is not determined
 SHARE = 1e-4  # of a direction's largest entry: smaller ones are its rounding
 DRIFT = 6  # about 70-fold growth along a flat direction, which chance seldom gives a true valley
@@ -113,17 +115,19 @@ def shortfall(
 
 
 def weakness(
-    x: Array, step: Array, cost: Array, hessian_diagonal: Array, eps: float
+    x: Array, step: Array, cost: Array, hessian_diagonal: Array, start: Array, eps: float
 ) -> tuple[Array, Array]:
-    """Which entries pass only by the floor yet are not heading for zero, and a length for each.
+    """Which entries pass only by the floor, and a natural length for each entry.
 
-    Such an entry may be sliding out along a plateau.
+    Such an entry may be sliding out along a plateau, unless it is all but at zero.
     """
     xp = namespace(x, step, hessian_diagonal)
     floor = unnoticed(extent(x, hessian_diagonal), cost, eps) * per_unit(hessian_diagonal)
     excused = (abs(step) > digits(eps) * abs(x)) | (floor > abs(x))
-    reach = xp.maximum(abs(x), floor)
-    return excused & (abs(x + step) > abs(x) / 2), xp.where(reach > 0, reach, 1)
+    own = xp.maximum(abs(x), abs(start) + (start == 0))
+    reach = xp.maximum(abs(x), xp.minimum(floor, OWN_SIZES * own))
+    at_zero = (abs(x + step) <= abs(x) / 2) & (floor < own)
+    return excused & ~at_zero, xp.where(reach > 0, reach, own)
 
 
 def lost_curvature(size: Array, eps: float, is_exact: bool) -> Array:

@@ -24,14 +24,22 @@ class Ruling(NamedTuple):
     better: Array  # a point that is no higher, or `x` itself; at a clear minimum, one step nearer
 
 
-def rule(objective: Objective, x: Array, start: Array, guide: Objective | None = None) -> Ruling:
+def rule(
+    objective: Objective,
+    x: Array,
+    start: Array,
+    guide: Objective | None = None,
+    has_proof: Array = np.False_,
+) -> Ruling:
     test = assess(objective, x, start, MAX_NEWTON_PARAMETERS, guide)
 
     def probed(ruling: Ruling) -> Ruling:
         site = Site(objective, x, start, test.local)
         site = site._replace(local=full_model(site))
         decision = decide(site)
-        kind, at_kink = decision.kind, decision.cause == Cause.KINK
+        is_proved = has_proof & (decision.kind == Kind.SHORT) & (decision.cause == Cause.UNKNOWN)
+        kind = either(is_proved, np.int32(Kind.MINIMUM), decision.kind)
+        at_kink = is_proved | (decision.cause == Cause.KINK)
         if objective.traits.fading:  # only a walk along the valley could tell; doubt is failure
             runs_away = (kind == Kind.MINIMUM) & ~at_kink & drift(site).any()
             kind = either(runs_away, np.int32(Kind.PLATEAU), kind)

@@ -20,7 +20,7 @@ from jaxgd.verdict.tolerances import NEARBY
 from jaxgd.verdict.valleys import is_asymptote
 from jaxgd.verdict.ways import entries, follow, look_ahead
 
-__all__ = ["Cause", "Finding", "Kind", "by_step", "concluded", "examine", "proved_at_kink"]
+__all__ = ["Cause", "Finding", "Kind", "by_step", "concluded", "examine"]
 
 
 def examine(
@@ -29,8 +29,20 @@ def examine(
     start: np.ndarray,
     thorough: bool = True,
     dense: int = MAX_NEWTON_PARAMETERS,
+    has_proof: bool = False,
 ) -> Finding:
-    """The verdict at `x`. Unless `thorough`, a point that is plainly short is not looked into."""
+    """The verdict at `x`. Unless `thorough`, a point that is plainly short is not looked into.
+
+    A method that `has_proof` has shown that the kinks hold a minimum. That says nothing of a
+    plateau, a jump, a singularity or a wrong rule.
+    """
+    if has_proof:
+        traits = objective.traits
+        if traits.fading or traits.jumps or traits.custom:
+            finding = examine(objective, x, start, thorough, dense)
+            if (finding.kind, finding.cause) != (Kind.SHORT, Cause.UNKNOWN):
+                return finding
+        return _proved_at_kink(objective, x)
     with np.errstate(all="ignore"):
         size, is_fit = len(x), isinstance(objective, LeastSquares)
         is_costly = size > dense or (size > SEVERAL and size * objective.work > CHEAP_HESSIAN)
@@ -144,8 +156,7 @@ def by_step(objective: Objective, x: np.ndarray, start: np.ndarray, local: Local
     return Finding(Kind.SHORT, x, local, left, cause=Cause.CORRELATED)
 
 
-def proved_at_kink(objective: Objective, x: np.ndarray) -> Finding:
-    """The finding at a point that a method has itself proved to be a minimum."""
+def _proved_at_kink(objective: Objective, x: np.ndarray) -> Finding:
     zeros = np.zeros(len(x))
     local = without_model(float(objective.value(x)), zeros, zeros > 0)
     return Finding(Kind.MINIMUM, x, local, zeros, cause=Cause.KINK)

@@ -38,6 +38,14 @@ def follow(site: Site, finding: Finding, way: np.ndarray, change: float) -> Find
 
 def look_ahead(site: Site, finding: Finding) -> Finding:
     """Short of a minimum. Is there one ahead at all, and does the model's step lead lower?"""
+    found = _along_step(site, finding)
+    if found.kind == Kind.SHORT and _vanishes_outward(site):
+        involved = entries(site.shares(site.x))
+        return replace(finding, kind=Kind.PLATEAU, cause=Cause.RUNAWAY, involved=involved)
+    return found
+
+
+def _along_step(site: Site, finding: Finding) -> Finding:
     step = site.local.step
     target = site.moved(step)
     change, noise = float(site.cost(target) - site.local.cost), site.noise(target)
@@ -50,6 +58,15 @@ def look_ahead(site: Site, finding: Finding) -> Finding:
     if probe.falls:
         return follow(site, finding, probe.length * step, probe.change)
     return _at_jump(site, finding) if site.objective.traits.jumps else finding
+
+
+def _vanishes_outward(site: Site) -> bool:
+    """Separable classes lose all their cost along the ray from zero, whatever the step says."""
+    traits, cost = site.objective.traits, site.local.cost
+    if traits.inexact or not (traits.fading and cost > 0 and site.local.gradient @ site.x < 0):
+        return False
+    costs = (site.cost(site.moved((RATIO**power - 1) * site.x)) for power in (1, 2))
+    return all(abs(far) <= cost / RATIO**2 for far in costs)
 
 
 def _at_jump(site: Site, finding: Finding) -> Finding:

@@ -204,3 +204,21 @@ def test_a_schedule_may_start_with_a_rate_of_zero():
 def test_adam_from_next_to_the_minimum_is_not_called_diverged():
     run = jaxgd.minimize(lambda p: (p - 1) ** 2, 1 + 1e-14, method=optax.adam(0.1), steps=50)
     assert (run.status, run.steps) == ("completed", 50)
+
+
+def test_momentum_widens_the_stable_rate():
+    run = falls_short(lambda p: 5 * p**2, 1, method=gradient_descent(0.4, momentum=0.5))
+    assert "largest stable rate here is 0.3." in run.message  # 2 (1 + 0.5) / 10
+
+
+def test_a_crawl_with_momentum_is_told_how_many_steps_remain(a):
+    run = jaxgd.minimize(line, START, a, method=gradient_descent(5e-4, momentum=0.9), steps=1000)
+    more = int(re.search(r"about ([\d,]+) more steps", run.message)[1].replace(",", ""))
+    assert jaxgd.resume(run, steps=int(1.1 * more)).converged
+    assert not jaxgd.resume(run, steps=int(0.9 * more)).converged
+
+
+def test_a_run_stopped_on_purpose_is_not_told_how_to_finish(a):
+    run = jaxgd.minimize(line, START, a, method=gradient_descent(5e-4), stop=jaxgd.tolerance(1e-3))
+    assert run.status == "stopped"
+    assert run.message.endswith("to go.")
