@@ -52,7 +52,7 @@ class Reader:
     def __init__(self) -> None:
         self._left = MAX_VALUES  # which also ends a function that calls itself
 
-    def __call__(self, value: Any) -> Hashable:
+    def __call__(self, value: Any) -> Any:
         kind: Any = type(value)
         if (left := self._left) == 0:
             raise Unproved

@@ -39,8 +39,12 @@ class Account:
             return 0
         return math.ceil(min(self.balance / self.price, sys.maxsize) if self.price else sys.maxsize)
 
-    def charge(self, goes: float) -> None:
-        self.balance -= self.price * goes
+    @property
+    def microseconds_left(self) -> float:
+        return sys.maxsize if forced or forks.has_lost_threads else min(self.balance, sys.maxsize)
+
+    def charge(self, goes: float, microseconds: float = 0) -> None:
+        self.balance -= self.price * goes + microseconds
 
 
 def _bulk(operations: int) -> float:

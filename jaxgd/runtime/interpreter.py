@@ -1,12 +1,15 @@
 """Runs a program with NumPy, one primitive at a time, so that nothing waits for a compile."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.program.program import Op, Program, nested, scan_parts, without_repeats
+from jaxgd.program.program import Op, Program, flattened, nested, scan_parts, without_repeats
+from jaxgd.runtime.control import either
 from jaxgd.runtime.primitives import PLAIN_TYPES, in_numpy
 
 # Microseconds for a NumPy call, and for each number in it.
@@ -16,6 +19,17 @@ FREED_FROM = 2**12  # numbers; a smaller array is not worth the time that freein
 
 class Unsupported(Exception):
     """NumPy has no rule for some primitive of the program."""
+
+
+class OverBudget(Exception):
+    """A `while_loop` has gone on for as long as a compile would take."""
+
+
+@dataclass
+class Meter:
+    """The microseconds that loops of unknown length may still take."""
+
+    left: float = math.inf
 
 
 class Step(NamedTuple):
@@ -28,7 +42,8 @@ class Step(NamedTuple):
 class Interpreter:
     """The first `fixed` inputs are given once, to `bind`, which does all that reads only them."""
 
-    def __init__(self, program: Program, fixed: int = 0) -> None:
+    def __init__(self, program: Program, fixed: int = 0, meter: Meter | None = None) -> None:
+        self.meter = meter or Meter()
         self.program = program = without_repeats(program)
         if any(program.avals[slot].dtype not in PLAIN_TYPES for slot in program.outputs):
             raise Unsupported
@@ -42,7 +57,7 @@ class Interpreter:
         self._once: list[Step] = []
         self._each: list[Step] = []
         for op in program.ops:
-            function, microseconds = _in_numpy(op, program)
+            function, microseconds = _in_numpy(op, program, self.meter)
             output = op.outputs if op.primitive.multiple_results else op.outputs[0]
             is_moving = not moving.isdisjoint(op.inputs) or not fixed
             (self._each if is_moving else self._once).append(Step(function, op.inputs, output))
@@ -95,12 +110,14 @@ def _with_frees(steps: list[Step], program: Program) -> list[Step]:
     return result[::-1]
 
 
-def _in_numpy(op: Op, program: Program) -> tuple[Callable[..., Any], float]:
+def _in_numpy(op: Op, program: Program, meter: Meter) -> tuple[Callable[..., Any], float]:
     """The operation, and about how many microseconds it takes."""
     if op.has_effects or not op.outputs:
         raise Unsupported
+    if op.name == "while":
+        return _while(op, meter)
     if op.name in CONTROL:
-        return CONTROL[op.name](op, program, [_inner(body) for body in nested(op)])
+        return CONTROL[op.name](op, program, [_inner(body, meter) for body in nested(op)])
     if (own := getattr(op.primitive, "in_numpy", None)) is not None:
         return functools.partial(own, **op.params), 20 * PER_CALL  # no quicker once compiled
     inputs = [program.avals[slot] for slot in op.inputs]
@@ -114,8 +131,8 @@ class _Inner(NamedTuple):
     microseconds: float
 
 
-def _inner(body: Program) -> _Inner:
-    interpreter = Interpreter(body)
+def _inner(body: Program, meter: Meter) -> _Inner:
+    interpreter = Interpreter(body, meter=meter)
     call, constants = interpreter.bind(), body.constants
     return _Inner(lambda *a: call(*a, *constants), interpreter.microseconds + 5 * PER_CALL)
 
@@ -152,6 +169,23 @@ def _scan(op: Op, program: Program, inner: list[_Inner]) -> _Inner:
         return [*carry, *ys]
 
     return _Inner(scan, length * body.microseconds)
+
+
+def _while(op: Op, meter: Meter) -> _Inner:
+    test, body = (_inner(flattened(op.params[f"{n}_jaxpr"]), meter) for n in ("cond", "body"))
+    first, second = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
+
+    def loop(*inputs: Any) -> Any:
+        carry: Any = inputs[second:]
+        while (going := test.call(*inputs[:first], *carry)[0]).any():
+            meter.left -= test.microseconds + body.microseconds
+            if meter.left < 0:
+                raise OverBudget
+            new = body.call(*inputs[first:second], *carry)
+            carry = new if going.all() else either(going, new, list(carry))  # under vmap
+        return carry
+
+    return _Inner(loop, test.microseconds)
 
 
 CONTROL = {

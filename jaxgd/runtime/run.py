@@ -13,7 +13,7 @@ from jaxgd.program.program import Program, trace, usual_promotion
 from jaxgd.runtime import budget
 from jaxgd.runtime.cache import MAX_COMPILED, run_compiled
 from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
-from jaxgd.runtime.interpreter import Interpreter, Unsupported
+from jaxgd.runtime.interpreter import Interpreter, OverBudget, Unsupported
 
 EXPECTED_CALLS = 4  # what is called once is usually called a few times more
 COMPILED_CALL = 30  # microseconds that a call of compiled code takes, whatever its work
@@ -57,11 +57,18 @@ class Runner:
         plan = self._plan
         if plan is None or not plan.account.affordable(EXPECTED_CALLS):
             return to_host(self._compiled(*arguments))
-        plan.account.charge(1)
-        if self._call is None:
-            self._call = plan.interpreter.bind([*plan.constants, *self._fixed])
+        meter = plan.interpreter.meter
+        meter.left = allowed = plan.account.microseconds_left
+        try:
+            if self._call is None:
+                self._call = plan.interpreter.bind([*plan.constants, *self._fixed])
+            results = self._call(*jax.tree.leaves(arguments))
+        except OverBudget:
+            plan.account.balance = 0
+            return to_host(self._compiled(*arguments))
+        plan.account.charge(1, allowed - meter.left)
         # Copies, since a result may be one of the inputs or a constant.
-        return plan.results.unflatten(map(np.array, self._call(*jax.tree.leaves(arguments))))
+        return plan.results.unflatten(map(np.array, results))
 
 
 def _is_on_host(leaf: Any) -> bool:

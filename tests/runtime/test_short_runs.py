@@ -75,6 +75,29 @@ def test_a_long_python_loop_is_not_compiled(compiles):
     assert not compiles
 
 
+def halvings(p, n):
+    """p / 2**k, for the k halvings that take n to 1 or less."""
+    return lax.while_loop(lambda c: c[1] > 1, lambda c: (c[0] / 2, c[1] / 2), (p, n))[0]
+
+
+def test_a_short_while_loop_is_not_compiled_and_each_lane_stops_by_itself(compiles):
+    def cost(p, n):
+        return jnp.sum((jax.vmap(halvings, (None, 0))(p, n) - 1) ** 2)
+
+    shares = np.array([1, 1 / 2, 1 / 8])
+    best = jaxgd.minimize(cost, 0, (np.array([1.0, 2, 8]),)).params
+    assert best == approx(shares.sum() / (shares @ shares))
+    assert not compiles
+
+
+def test_a_while_loop_that_goes_on_for_long_is_compiled(compiles):
+    def cost(p):
+        return (lax.while_loop(lambda c: c[1] < 10**7, lambda c: (c[0], c[1] + 1), (p, 0))[0]) ** 2
+
+    assert jaxgd.grid_search(lambda p: cost(p - 2), [1, 2, 3]).cost == 0
+    assert compiles
+
+
 INDEXING = [
     lambda m, i: m[i],
     lambda m, i: m[:, i],
