@@ -92,9 +92,9 @@ def test_a_short_while_loop_is_not_compiled_and_each_lane_stops_by_itself(compil
 
 def test_a_while_loop_that_goes_on_for_long_is_compiled(compiles):
     def cost(p):
-        return (lax.while_loop(lambda c: c[1] < 10**7, lambda c: (c[0], c[1] + 1), (p, 0))[0]) ** 2
+        return (lax.while_loop(lambda total: total < 10**7, lambda total: total + 1, p) - 1e7) ** 2
 
-    assert jaxgd.grid_search(lambda p: cost(p - 2), [1, 2, 3]).cost == 0
+    assert jaxgd.grid_search(cost, [0.25, 1, 1.5]).costs.tolist() == [1 / 16, 0, 1 / 4]
     assert compiles
 
 
