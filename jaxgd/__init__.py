@@ -35,6 +35,7 @@ from jaxgd.methods.bfgs import bfgs
 from jaxgd.methods.gradient_descent import gradient_descent
 from jaxgd.methods.lbfgs import lbfgs
 from jaxgd.methods.newton import newton
+from jaxgd.problem.constraints import at_least, at_most, equal
 from jaxgd.program.numeric import numeric
 from jaxgd.results import (
     Estimate,
@@ -77,9 +78,12 @@ __all__ = [
     "Sweep",
     "argmin",
     "assert_gradient",
+    "at_least",
+    "at_most",
     "bfgs",
     "check_gradient",
     "cost_rises",
+    "equal",
     "fit",
     "fit_many",
     "gradient_descent",

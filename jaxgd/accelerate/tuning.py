@@ -91,7 +91,7 @@ def tuning_for(objective: Objective) -> Tuned:
     function, sharding = objective.function, objective.sharding
     rows, may_reorder, is_wide = _proved(function.program, len(objective.layout.shapes))
     rows *= devices.splits_only_rows(sharding, function.data, rows)
-    is_wide &= objective.formula is None or not IS_OLD_XLA
+    is_wide &= (objective.formula is None and objective.constraints is None) or not IS_OLD_XLA
     return Tuned(Rows(rows, devices.mesh_of(sharding)), may_reorder, is_wide)
 
 

@@ -16,6 +16,7 @@ from jaxgd.descent.history import Record
 from jaxgd.descent.stages import examined, next_move
 from jaxgd.descent.state import Position, RunState
 from jaxgd.descent.stopping import Rule, Stretch, first_true
+from jaxgd.methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.gradient_descent import GradientDescent
 from jaxgd.methods.plan import Stage
@@ -128,10 +129,13 @@ class Descent:
             return None
         return self.stepped.account(type(method), ADAPTIVE_WEIGHT if method.adaptive else 1)
 
-    def begin(self, x: np.ndarray) -> None:
-        """Start the current method afresh at `x`."""
+    def begin(self, x: np.ndarray, duals: Any = None) -> None:
+        """Start the current method afresh at `x`, with any `duals` from the one before."""
         method, sharding = self.method, self.sharding
-        if (sharding is None or not method.compiles) and self.account is not None:
+        if isinstance(method, AugmentedLagrangian):
+            with np.errstate(all="ignore"):
+                state = method.init(self.stepped, x, duals)
+        elif (sharding is None or not method.compiles) and self.account is not None:
             with np.errstate(all="ignore"):
                 state = method.init(self.stepped, x)
         else:
@@ -170,6 +174,15 @@ class Descent:
     def examine(self, x: np.ndarray, thorough: bool = True) -> Finding:
         return examined(self, x, thorough)
 
+    @property
+    def duals(self) -> Any:
+        """What the method has learnt of the constraints, or None if there are none."""
+        if self.judged.constraints is None:
+            return None
+        if self.method_state.memory is None:
+            self.begin(self.x)
+        return to_host(self.method.duals(self.method_state))
+
     def _review_steps(self) -> None:
         run_state, x = self.run_state, self.x
         # An optimiser with a memory, or a schedule, may stand still for a while and then go on.
@@ -189,11 +202,12 @@ class Descent:
             assert move.finding is not None
             self._end(move.ending, move.finding)
             return
+        duals = self.duals
         if move.stage == run_state.stage:
             run_state.jumps += 1
         else:
             run_state.stage, run_state.stage_began, run_state.jumps = move.stage, self.steps, 0
-        self.begin(move.x)
+        self.begin(move.x, duals)
 
     def _end(self, ending: Status, finding: Finding) -> None:
         self.ending, self.finding = ending, finding
@@ -238,6 +252,8 @@ class Descent:
         if kept:
             self._record(costs[:kept], xs[:kept], kept)
             best = best if kept == len(costs) else int(costs[:kept].argmin())
+            if self.judged.constraints is not None:  # a lower cost is no better if it is infeasible
+                best, run_state.best_cost = kept - 1, math.inf
             if costs[best] < run_state.best_cost:
                 run_state.best_cost, run_state.best_x = float(costs[best]), xs[best].copy()
             self.last_cost, self._last_x = float(costs[kept - 1]), xs[kept - 1]

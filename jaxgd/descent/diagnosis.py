@@ -47,6 +47,8 @@ def explain(descent: Descent, status: Status, finding: Finding, fault: str = "")
                 f"Stopped at a saddle, not a minimum: the gradient is zero, but the cost falls "
                 f"along {names}. Start somewhere less symmetric, or {LEAVE_OUT}."
             )
+        case Status.INFEASIBLE:
+            return f"No feasible point was found in {steps}."
         case Status.PLATEAU:
             return f"Stopped on a plateau after {steps}. {cause}"
     reason = descent.rule.reason if descent.rule else "another process asked to"

@@ -25,6 +25,7 @@ def minimize(
     method: Any = None,
     steps: int | None = None,
     bounds: Any = None,
+    constraints: Any = None,
     stop: Rule | list[Rule] | None = None,
     gradient: Callable[..., Any] | None = None,
     batch_size: int | None = None,
@@ -47,6 +48,8 @@ def minimize(
             By default it is chosen to suit the cost.
         steps: Take exactly this many. By default the run goes on until it converges.
         bounds: (low, high) pairs, in a dict by name or a list. None is open; equal ends fix.
+        constraints: `equal`, `at_most`, `at_least` or SciPy's forms, in a dict by name or a list.
+            The start need not meet them.
         stop: `cost_rises()`, `tolerance(relative)`, `time_limit(seconds)`,
             `no_improvement(score)`, or a list of them.
         gradient: `gradient(params, *args)`, to descend on in place of autodiff.
@@ -66,7 +69,7 @@ def minimize(
     """
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
     seed = whole_number(seed, "seed", least=0)
-    given = bounds, gradient, batch_size, seed, device, key, bool(has_aux)
+    given = bounds, gradient, batch_size, seed, device, key, bool(has_aux), constraints
     request = Request(cost, args, method, *given)
     steps, rules = read_steps(steps), _read_rules(stop, callback, every)
     problem = request.problem(start)

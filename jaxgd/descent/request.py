@@ -17,6 +17,7 @@ from jaxgd.errors import ConvergenceWarning, InputError, Interrupted
 from jaxgd.methods import plan as plans
 from jaxgd.methods.contract import Method
 from jaxgd.methods.optax_method import OptaxMethod
+from jaxgd.problem.constraints import by_key
 from jaxgd.problem.minibatches import in_batches
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
@@ -43,7 +44,8 @@ class Request:
     device: Any = None
     key: Any = None
     has_aux: bool = False
-    fingerprint: Fingerprint | None = None
+    constraints: Any = None
+    fingerprints: tuple[Fingerprint, ...] = ()  # of the cost and any constraints, once it is frozen
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -61,31 +63,40 @@ class Request:
 
     def traced(self, start: Any) -> Problem:
         given = self.args, self.bounds, self.gradient, self.device
-        problem = build_problem(self.scalar, start, *given)
-        if self.fingerprint is not None:
-            self.fingerprint.require_same(problem.trace, "cost")
+        problem = build_problem(self.scalar, start, *given, constraints=self.constraints)
+        for fingerprint, (role, trace) in zip(self.fingerprints, problem.traces.items()):
+            fingerprint.require_same(trace, role)
         return problem
 
     def problem(self, start: Any) -> Problem:
         problem = self.traced(start)
         require_gradient(problem)
         plans.check_method(self.method, problem.layout.size)
+        if problem.objective.constraints is not None:
+            plans.check_honours_constraints(self.method)
         return problem
 
     def frozen(self, problem: Problem) -> "Request":
         """As it is now, whatever the user later does to its globals, closures and arrays."""
-        if self.fingerprint is not None:
+        if self.fingerprints:
             return self
         args, method, bounds = snapshot((self.args, self.method, self.bounds))
         cost, gradient = Frozen(self.cost), self.gradient and Frozen(self.gradient)
         parts = {"args": args, "method": method, "bounds": bounds, "gradient": gradient}
-        return replace(self, cost=cost, fingerprint=Fingerprint(problem.trace), **parts)
+        parts["constraints"] = {key: c.frozen() for key, c in by_key(self.constraints).items()}
+        fingerprints = tuple(map(Fingerprint, problem.traces.values()))
+        return replace(self, cost=cost, fingerprints=fingerprints, **parts)
 
     def reference(self, problem: Problem) -> Objective | Stochastic:
         """What the steps are defined on: the cost, or a random draw of it for each."""
         position = self.key_position(problem.objective)
         if self.batch_size is None and position is None:
             return problem.objective
+        if problem.objective.constraints is not None:
+            raise InputError(
+                "constraints= needs the same cost at every step, so it does not go with "
+                f"{'batch_size' if self.batch_size else 'key'}=. Leave one out, or use bounds=."
+            )
         if getattr(self.method, "adaptive", False) or self.gradient is not None:
             raise InputError(
                 f"{'batch_size' if self.batch_size else 'key'} works with gradient_descent(rate) "
@@ -105,9 +116,7 @@ class Request:
             draw = jax.tree.map(lambda a: a[0], Draws(reference, 0).for_steps(0, 0, 1))
             like = jax.eval_shape(Stochastic.on, reference, draw)
             return [plans.Stage(plans.bind(method, like, problem.start), STOCHASTIC_STEPS)]
-        if self.method is None:
-            return plans.default_plan(reference)
-        return plans.plan(plans.bind(self.method, reference, problem.start))
+        return plans.plan_for(reference, self.method, problem.start)
 
     def __getstate__(self) -> dict[str, Any]:
         # optax builds its optimisers from closures, and a device belongs to one process.

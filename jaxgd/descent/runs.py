@@ -17,6 +17,7 @@ from jaxgd.errors import NotFiniteError
 from jaxgd.problem.problem import Problem
 from jaxgd.results import History, Run, Status
 from jaxgd.runtime import devices
+from jaxgd.verdict.standing import standing
 from jaxgd.verdict.verdict import Kind
 
 
@@ -113,13 +114,14 @@ def _run(
     if (auxiliary := descent.auxiliary) is not None and state.aux is not None:
         recorded = auxiliary.tree(state.aux.close(descent.steps))
         history = replace(history, aux=recorded, aux_stride=state.aux.stride)
+    stands = None if (duals := descent.duals) is None else standing(descent.judged, x, duals)
     return Run(
         params=layout.result(x.copy()),
         cost=cost,
         steps=descent.steps,
         converged=False,
         status=status,
-        message=message,
+        message=message + (stands.note(status) if stands else ""),
         history=history,
         method=descent.methods,
         learning_rate=descent.method.learning_rate(descent.method_state) if state.methods else None,
@@ -128,4 +130,5 @@ def _run(
         at_bounds={} if bounds is None else bounds.sides(x, layout),
         aux=None if auxiliary is None else auxiliary.at(x),
         checkpoint=Checkpoint(request, descent.checkpoint(), descent.evaluated.path == "quadratic"),
+        **(stands.fields() if stands else {}),
     )

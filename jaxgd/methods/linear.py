@@ -98,6 +98,13 @@ def times(matrix: Array, vector: Array) -> Array:
     return matrix @ vector if namespace(matrix, vector) is np else jnp.sum(matrix * vector, 1)
 
 
+def product(a: Array, b: Array) -> Array:
+    """Of two matrices, likewise if the result is small."""
+    if namespace(a, b) is np or max(len(a), b.shape[1]) > UNROLLED:
+        return a @ b
+    return (a[:, :, None] * b).sum(1)
+
+
 def diagonal(matrix: Array) -> Array:
     """The diagonal, likewise."""
     if isinstance(matrix, np.ndarray):

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import Array
+from jaxgd.methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgd.methods.barzilai_borwein import BarzilaiBorwein
 from jaxgd.methods.bfgs import BFGS, BFGSFromHessian
 from jaxgd.methods.contract import Method
@@ -34,6 +35,8 @@ class Stage(NamedTuple):
 
 
 def default_plan(objective: Objective) -> list[Stage]:
+    if objective.constraints is not None:
+        return constrained_plan(objective)
     size, traits = objective.layout.size, objective.traits
     # A pair costs each step a few passes over the parameters, which only a heavy cost dwarfs.
     limited = LBFGS(int(np.clip(traits.work // (4 * size), *PAIRS)))
@@ -62,6 +65,19 @@ def default_plan(objective: Objective) -> list[Stage]:
     ]
 
 
+def constrained_plan(objective: Objective) -> list[Stage]:
+    return [Stage(AugmentedLagrangian(Newton()), 3000)]
+
+
+def plan_for(objective: Objective, method: Any, x: Array) -> list[Stage]:
+    """The plan for a checked `method` argument."""
+    if method is None:
+        return default_plan(objective)
+    if objective.constraints is None:
+        return plan(bind(method, objective, x))
+    return [Stage(AugmentedLagrangian(method), plan(method)[0].limit)]
+
+
 def plan(method: Method) -> list[Stage]:
     first_order = not method.adaptive or isinstance(method, BarzilaiBorwein)
     return [Stage(method, STEP_LIMIT if first_order else 5000 if method == Newton() else 50_000)]
@@ -82,6 +98,15 @@ def check_method(method: Any, size: int) -> None:
         "method must be jaxgd.gradient_descent(rate), jaxgd.newton(), jaxgd.bfgs(), jaxgd.lbfgs(), "
         f"or an optax optimiser or schedule, not {method!r}.{call} Without it, jaxgd chooses."
     )
+
+
+def check_honours_constraints(method: Any) -> None:
+    if not (method is None or isinstance(method, Newton | BFGS | LBFGS)):
+        name = method.name if isinstance(method, Method) else "an optax optimiser"
+        raise InputError(
+            f"The method, {name}, cannot honour constraints. Leave out method=, or use "
+            "jaxgd.newton(), jaxgd.bfgs() or jaxgd.lbfgs()."
+        )
 
 
 def _is_schedule(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ from jaxgd.runtime.control import is_tracing
 from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
 from jaxgd.runtime.run import Runner
 
+if TYPE_CHECKING:
+    from jaxgd.problem.feasible_set import FeasibleSet
+
 BATCH_NUMBERS = 2**23  # the most that vmapping over directions may make of one array: 64 MB
 EVALUATION_WEIGHT = 6  # an evaluation and a solver's work on it, beside a step of plain descent
 LIGHT_WORK = 50_000  # numbers computed in a call so brief that optimising its code cannot pay
@@ -41,6 +44,7 @@ class Objective:
     sharding: OptionalSharding = jax.tree.static()
     formula: Traced | None = None  # the user's own gradient
     evaluator: Evaluator = Evaluator()
+    constraints: "FeasibleSet | None" = None
 
     def plain_value(self, x: Array) -> Array:
         return self.function(*self.layout.leaves(x))[0]

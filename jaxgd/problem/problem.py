@@ -8,8 +8,11 @@ import jax
 
 from jaxgd.errors import CostError, InputTypeError
 from jaxgd.inputs.arrays import Array
+from jaxgd.inputs.data import read_arguments
 from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import read_bounds
+from jaxgd.problem.constrained import feasible_set
+from jaxgd.problem.constraints import by_key
 from jaxgd.problem.objective import Objective
 from jaxgd.program.indices import refuse_out_of_range
 from jaxgd.program.quotients import with_quotients_rounded
@@ -32,6 +35,14 @@ class Problem:
     def layout(self) -> Layout:
         return self.objective.layout
 
+    @property
+    def traces(self) -> dict[str, Trace]:
+        """Of the user's functions, by what messages call them."""
+        if (feasible := self.objective.constraints) is None:
+            return {"cost": self.trace}
+        joined = Trace(feasible.vector.function, read_arguments((), ()))
+        return {"cost": self.trace, "function of a constraint": joined}
+
 
 def build_problem(
     cost: Callable[..., Any],
@@ -41,11 +52,14 @@ def build_problem(
     gradient: Callable[..., Any] | None = None,
     device: Any = None,
     traceable: bool = False,
+    constraints: Any = None,
 ) -> Problem:
     """Unless `traceable`, it refuses to be part of a traced function."""
     layout, x = read_start(start)
     trace, formula = trace_cost(cost, gradient, layout, args, x, read_bounds(bounds, layout))
-    problem = problem_from(trace, layout, x, bounds, device, "cost", traceable=traceable)
+    problem = problem_from(
+        trace, layout, x, bounds, device, "cost", traceable=traceable, constraints=constraints
+    )
     if formula is None:
         return problem
     placed = devices.place(formula, problem.objective.sharding)
@@ -61,11 +75,13 @@ def problem_from(
     role: str,
     kind: type[Objective] = Objective,
     traceable: bool = False,
+    constraints: Any = None,
 ) -> Problem:
     function = with_quotients_rounded(with_solvers_opened(trace.function, layout.size))
     trace = replace(trace, function=function)
     leaves = len(layout.shapes)
-    if not any(traits_of(function.program, leaves).used):
+    named = by_key(constraints)
+    if not (named or any(traits_of(function.program, leaves).used)):
         raise CostError(
             f"The {role} does not depend on its parameters ({layout.listed()}), so there is "
             "nothing to find. Does it read a global of the same name in their place?"
@@ -77,7 +93,12 @@ def problem_from(
     function = devices.place(function, sharding)
     refuse_out_of_range(function)
     objective = kind(function, box, layout, traits_of(function.program, leaves), sharding)
-    return Problem(objective, x if box is None or x is None else box.admit(x, layout), trace)
+    x = x if box is None or x is None else box.admit(x, layout)
+    if named:
+        objective = replace(objective, constraints=feasible_set(objective, named, x))
+        if not traceable:
+            refuse_tracers("This function", [objective.constraints])
+    return Problem(objective, x, trace)
 
 
 def require_gradient(problem: Problem) -> None:

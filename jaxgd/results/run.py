@@ -92,6 +92,11 @@ class Run(Result):
     held to "lower", "upper" or "fixed". `converged_at` is the first step from which the run stayed
     within the tolerance, or None if it did not converge. `aux` is what else the cost returns at
     `params`, with `has_aux=True`.
+
+    Four dicts describe each constraint, by its name or its position in a list: `constraints` holds
+    its function's value, `binding` whether that is at a limit, `multipliers` the derivative of the
+    lowest cost by that limit, and `unique_multipliers` False where other constraints or bounds
+    could share that price in another way. `violation` is the largest distance outside a limit.
     """
 
     params: PyTree
@@ -108,6 +113,11 @@ class Run(Result):
     at_bounds: dict[str, str]
     converged_at: int | None = field(default=None, kw_only=True)
     aux: Any = field(default=None, kw_only=True)
+    constraints: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    multipliers: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    binding: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    unique_multipliers: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    violation: float = field(default=0.0, kw_only=True)
     checkpoint: Any = field(kw_only=True, metadata=INTERNAL)
 
     def table(self) -> Table:
@@ -120,6 +130,34 @@ class Run(Result):
         title = f"Run: {verdict(self.status, self.converged)}"
         header = ("parameter", "value", "")
         return Table(title, facts, header, rows, trees.size(self.params), self.message)
+
+    def __repr__(self) -> str:
+        return "\n".join(table.text() for table in (self.table(), *constraint_tables(self)))
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in (self.table(), *constraint_tables(self)))
+
+
+def constraint_name(key: Any) -> str:
+    return key if isinstance(key, str) else f"constraints[{key!r}]"
+
+
+def constraint_tables(result: Any) -> list[Table]:
+    """A table of the constraints of a run or a fit, or none if it has none."""
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        columns = result.constraints, result.binding, result.multipliers, result.unique_multipliers
+        for key in result.constraints:
+            values, binds, multipliers, are_unique = (np.asarray(column[key]) for column in columns)
+            for at in np.ndindex(values.shape):
+                name = trees.entry_name(constraint_name(key), at)
+                cells = number(values[at]), "yes" if binds[at] else "no", number(multipliers[at])
+                yield name, *cells, "" if are_unique[at] else "not unique"
+
+    header = ("constraint", "value", "at limit", "multiplier", "")
+    length = sum(map(np.size, result.constraints.values()))
+    facts = {"largest violation": f"{result.violation:.2g}"}
+    return [Table("Constraints", facts, header, rows(), length)] if length else []
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -1,0 +1,113 @@
+"""Sparse matrices that are known only by their products, found and factored with SciPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgd.errors import InputError
+
+PERIODS = (7, 31, 127, 509)  # primes, so that no stride in a matrix shares a factor with them all
+BATCH = 64  # vectors in one call, whose shape then never changes
+MOST_ENTRIES = 2 * 10**8  # 1.6 GB
+DEPENDENT = 1e-6  # rows of unit length with a smaller singular value count as dependent
+
+Products = Callable[[np.ndarray], np.ndarray]  # of a matrix with each of BATCH rows
+
+
+def in_batches(products: Products, row: Callable[[int], np.ndarray], count: int) -> Any:
+    """The products with `row(i)` for each i, as the rows of arrays that are yielded in turn."""
+    for first in range(0, count, BATCH):
+        rows = np.stack([row(min(i, count - 1)) for i in range(first, first + BATCH)])
+        yield products(rows)[: count - first]
+
+
+def probed(
+    times: Products | None, transposed_times: Products, shape: tuple[int, int], dtype: np.dtype
+) -> Any:
+    """The matrix in compressed rows, from far fewer products than it has rows or columns.
+
+    One product sums every p-th column. If a row has a single entry among those, a second product
+    that is weighted by position tells where it lies. Rows with no such luck for any p are read
+    one by one.
+    """
+    from scipy import sparse
+
+    (count, size), random = shape, np.random.default_rng(0)
+    weights, positions = random.uniform(1, 2, size).astype(dtype), np.arange(size)
+    unread, found = np.ones(count, bool), []
+    for period in PERIODS if times else ():
+        if unread.sum() <= max(2 * period, BATCH):
+            break
+        turns = (positions // period + 1).astype(dtype)
+
+        def probe(i: int, period: int = period, turns: np.ndarray = turns) -> np.ndarray:
+            return weights * (positions % period == i // 2) * (turns if i % 2 else 1)
+
+        assert times is not None
+        images = np.concatenate(list(in_batches(times, probe, 2 * period)))
+        plain, ratios = images[::2], images[1::2] / np.where(images[::2] == 0, 1, images[::2])
+        whole = np.rint(ratios)
+        columns = (whole - 1) * period + np.arange(period)[:, None]
+        is_single = abs(ratios - whole) <= np.finfo(dtype).eps ** 0.7 * abs(whole)
+        is_read = unread & ((is_single & (columns >= 0) & (columns < size)) | (plain == 0)).all(0)
+        classes, rows = np.nonzero((plain != 0) & is_read)
+        at = columns[classes, rows].astype(int)
+        found.append((plain[classes, rows] / weights[at], rows, at))
+        unread &= ~is_read
+    rest, done, entries = np.flatnonzero(unread), 0, 0
+    for block in in_batches(transposed_times, lambda i: np.arange(count) == rest[i], len(rest)):
+        rows, at = np.nonzero(block)
+        found.append((block[rows, at], rest[done + rows], at))
+        done, entries = done + len(block), entries + len(rows)
+        if entries * len(rest) > MOST_ENTRIES * done:
+            raise InputError(
+                f"The gradients of the constraints have over {MOST_ENTRIES:,} entries that are not "
+                "zero, which is the limit. Use fewer constraints, or ones that each read few "
+                "parameters."
+            )
+    values, rows, at = map(np.concatenate, zip(*found))
+    return sparse.csr_array((values.astype(float), (rows, at)), shape)
+
+
+def normal_solver(diagonal: np.ndarray, rows: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that solves with diag(`diagonal`) + rowsᵀ rows.
+
+    A wide row would fill that matrix, so those are added by Woodbury's formula.
+    """
+    from scipy import linalg, sparse
+    from scipy.sparse.linalg import splu
+
+    size = len(diagonal)
+    is_wide = np.diff(rows.indptr) > 2 * size**0.5
+    narrow, wide = rows[~is_wide], rows[is_wide].toarray()
+    matrix = narrow.T @ narrow + sparse.diags_array(diagonal)
+    if len(wide) > size:
+        factor = linalg.cho_factor(matrix.toarray() + wide.T @ wide, check_finite=False)
+        return lambda b: linalg.cho_solve(factor, b, check_finite=False)
+    if narrow.nnz:
+        solve = splu(matrix.tocsc(), diag_pivot_thresh=0, options={"SymmetricMode": True}).solve
+    else:
+        solve = lambda b: (b.T / diagonal).T  # noqa: E731
+    if not len(wide):
+        return solve
+    images = solve(wide.T)
+    small = wide @ images
+    small[np.diag_indices_from(small)] += 1 + len(wide) * np.finfo(float).eps * small.diagonal()
+    factor = linalg.cho_factor(small, check_finite=False)
+    return lambda b: solve(b - wide.T @ linalg.cho_solve(factor, b @ images, check_finite=False))
+
+
+def left_null_part(rows: Any, weights: np.ndarray) -> np.ndarray:
+    """The part of `weights` under which `rows`, dense or sparse, add up to zero."""
+    lengths = np.nan_to_num((rows**2).sum(1)) ** 0.5
+    lengths = np.where(lengths > 0, lengths, 1)
+    rows, part = rows * (1 / lengths[:, None]), weights * lengths
+    if isinstance(rows, np.ndarray):
+        basis, values, _ = np.linalg.svd(np.nan_to_num(rows), full_matrices=False)
+        basis = basis[:, values > DEPENDENT]
+        return (part - basis @ (part @ basis)) / lengths
+    solve = normal_solver(np.full(len(part), DEPENDENT**2), rows.T.tocsr())
+    for _ in range(4):  # inverse iteration, which leaves only what the rows do not span
+        part = solve(part) * DEPENDENT**2
+    return part / lengths
