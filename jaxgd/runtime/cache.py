@@ -10,7 +10,7 @@ import jax
 from jaxgd.program.program import Program, trace, usual_promotion, without_repeats
 from jaxgd.runtime.forks import refuse_if_forked
 
-MAX_COMPILED = 256  # about 60 different costs; an executable takes a few megabytes
+MAX_COMPILED = 128  # about 60 different costs; an executable takes a few megabytes
 
 
 def run_compiled(

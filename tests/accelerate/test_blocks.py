@@ -93,7 +93,8 @@ def test_the_number_of_cores_changes_nothing(monkeypatch, name, cores, rows):
         assert ours == approx(np.asarray(theirs), rel=1e-11, abs=1e-14)
 
 
-@pytest.mark.skipif(IS_OLD_XLA or jax.default_backend() != "cpu", reason="one thread takes all")
+@pytest.mark.skipif(IS_OLD_XLA, reason="one thread takes all")
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="threads are the CPU's")
 def test_each_thread_gets_a_loop_of_its_own(monkeypatch):
     monkeypatch.setattr("jaxgd.accelerate.blocks.cores", lambda: 4)
     fast = accelerate(

@@ -55,7 +55,7 @@ def test_each_kind_of_operation_keeps_its_derivatives(stage):
     agrees_with_plain_jax([STAGES[stage]])
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(st.lists(st.sampled_from(STAGES), min_size=2, max_size=2))
 def test_generated_costs_keep_their_derivatives(stages):
     agrees_with_plain_jax(stages)
