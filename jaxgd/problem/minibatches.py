@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -56,10 +55,6 @@ def in_batches(problem: Problem, size: int, key_position: int | None = None) -> 
     sums = linear_sums(whole.function.program, sums)
     batch = on_a_batch(whole.function, sums, rows, size, key_position)
     return Minibatches(_on(whole, batch), len(whole.function.data), rows, size)
-
-
-def minibatches(problem: Problem, _: Any, size: int) -> Minibatches:
-    return in_batches(problem, size)
 
 
 def _on(objective: Objective, function: Traced) -> Objective:

@@ -21,7 +21,11 @@ LOOPS = ("scan", "while", "cond")
 
 
 def with_exact_integers(
-    function: Traced, names: Sequence[str], unknown: Collection[int], saw_abs: bool
+    function: Traced,
+    names: Sequence[str],
+    unknown: Collection[int],
+    saw_abs: bool,
+    is_body: bool = False,
 ) -> Traced:
     """`names` are those of all inputs. The data at the positions `unknown` may be replaced."""
     program = function.program
@@ -30,7 +34,7 @@ def with_exact_integers(
     if default_float().itemsize < 8:
         _refuse_lost_digits(function, names)
     function = replace(function, program=_in_loops(program))
-    function = without_wrapping(at_full_precision(function), unknown, saw_abs)
+    function = without_wrapping(at_full_precision(function), unknown, saw_abs, is_body)
     return replace(function, program=without_barriers(function.program))
 
 
@@ -68,7 +72,7 @@ def _body(value: Any) -> Any:
         return value
     body = flattened(value)
     given = Traced(body.constants, replace(body, constants=()))
-    exact = with_exact_integers(given, [""] * len(body.inputs), (), saw_abs=False)
+    exact = with_exact_integers(given, [""] * len(body.inputs), (), saw_abs=False, is_body=True)
     if exact.program is given.program:
         return value
     return jax.make_jaxpr(lambda *inputs: exact(*inputs))(*value.in_avals)

@@ -58,8 +58,13 @@ class Range(NamedTuple):
     is_negative: bool
 
 
-def without_wrapping(function: Traced, unknown: Collection[int], saw_abs: bool) -> Traced:
-    """The data at the positions `unknown` is not relied on, and nor are parameters and tracers."""
+def without_wrapping(
+    function: Traced, unknown: Collection[int], saw_abs: bool, is_body: bool
+) -> Traced:
+    """The data at the positions `unknown` is not relied on, and nor are parameters and tracers.
+
+    The outputs of a loop's or a branch's body have to keep their types.
+    """
     program = function.program
     if not (suspects := _suspects(program)):
         return function
@@ -77,7 +82,9 @@ def without_wrapping(function: Traced, unknown: Collection[int], saw_abs: bool) 
         with jax.core.eval_context():  # the data is concrete, even under the user's jit
             ranges = run(_ranges, known, suspects=checked, hidden=hidden)
     wrapping = {slot for slot, found in ranges.items() if not found.fits_its_type}
-    wrapping |= _might_wrap(program, suspects & varying)
+    if is_body:
+        _refuse_short_outputs(program, _might_wrap(program, suspects, program.outputs))
+    wrapping |= _might_wrap(program, suspects & varying, () if is_body else program.outputs)
     if not wrapping:
         return function
 
@@ -91,12 +98,26 @@ def without_wrapping(function: Traced, unknown: Collection[int], saw_abs: bool) 
                     values[slot] = _narrow(values[slot], program.avals[slot].dtype)
                 elif ranges[slot].is_negative and _kind(program, slot) == "u" and not saw_abs:
                     raise _refusal(op, program.avals[slot].dtype)
-        return [
-            values[slot].as_float() if type(values[slot]) is Wide else values[slot]
-            for slot in program.outputs
-        ]
+        return [output(values[slot], program.avals[slot].dtype) for slot in program.outputs]
+
+    def output(value: Any, dtype: np.dtype) -> Array:
+        if type(value) is not Wide:
+            return value
+        return _narrow(value, dtype) if is_body else value.as_float()
 
     return retraced(function, widened)
+
+
+def _refuse_short_outputs(program: Program, risky: set[int]) -> None:
+    """Counters and indices have 32 bits or more. Arithmetic on fewer is all too likely to wrap."""
+    short = [s for s in program.outputs if program.avals[s].dtype.itemsize < 4]
+    risky = risky & _feeding(program, lambda _: False, lambda s: _kind(program, s) in "iu", short)
+    if op := next((op for op in program.ops if not risky.isdisjoint(op.outputs)), None):
+        raise CostError(
+            f"Arithmetic on {program.avals[op.outputs[0]].dtype} data may wrap around"
+            f"{line_of(op)}, and cannot be widened as it leaves a loop or a branch. Convert the "
+            "data first, with .astype(int) or .astype(float)."
+        )
 
 
 def _ranges(
@@ -240,7 +261,7 @@ def _hashes(program: Program) -> set[int]:
     return made | _feeding(program, takes, is_word)
 
 
-def _might_wrap(program: Program, suspects: set[int]) -> set[int]:
+def _might_wrap(program: Program, suspects: set[int], outputs: Collection[int]) -> set[int]:
     """Of arithmetic on values that we cannot see, that which takes integer data to a number."""
     if not suspects:
         return set()
@@ -260,7 +281,7 @@ def _might_wrap(program: Program, suspects: set[int]) -> set[int]:
     def takes(op: Op) -> bool:
         return op.name in COMPARING or (op.name == CONVERT and not is_integer(op.outputs[0]))
 
-    return suspects & risky & _feeding(program, takes, is_integer, program.outputs)
+    return suspects & risky & _feeding(program, takes, is_integer, outputs)
 
 
 def _feeding(

@@ -112,6 +112,18 @@ def test_traced_data_and_loops_do_not_wrap_either():
     assert total == approx(67_626 / 7, rel=1e-14)
 
 
+def test_what_leaves_a_loop_keeps_its_type():
+    def total(table):
+        def add(carry):
+            return carry[0] + 1, carry[1] + table[carry[0]] * 2
+
+        return jax.lax.while_loop(lambda carry: carry[0] < 3, add, (np.int32(0), np.int32(0)))[1]
+
+    assert traced(total, np.int32([1, 20, 300])) == 642
+    with pytest.raises(jaxgd.CostError, match=r"uint8 data may wrap.*test_integers.py:\d+"):
+        traced(lambda rows: jax.lax.map(lambda r: r * r, rows).sum(), BYTES)
+
+
 def test_what_cannot_be_widened_is_refused_with_its_line():
     with pytest.raises(jaxgd.CostError, match=r"beyond what int64.*test_integers.py:\d+"):
         traced(lambda t: jnp.sum(t**3 // 7), SECONDS)
