@@ -40,11 +40,12 @@ def accelerate(
     if program.has_effects or program.operations > LONGEST or not objective.modes.vmaps:
         return objective
     may_tune = jax.__version_info__[:2] <= NEWEST_TESTED
-    if near is not None and (quadratic := reduced(objective, near, evaluations, is_grid)):
-        return replace(quadratic, evaluator=Tuned(Rows(0))) if may_tune else quadratic
-    if may_tune and devices.on_cpu(objective.sharding):
-        tuned = tuning_for(objective)
-        # Short rows are summed faster across many cells at once than in the forms tuned for one.
-        if tuned.streams or not (is_grid or devices.is_mesh(objective.sharding)):
-            return replace(objective, evaluator=tuned)
+    tuned = tuning_for(objective) if may_tune and devices.on_cpu(objective.sharding) else None
+    if near is not None:
+        quick = replace(objective, evaluator=tuned) if tuned and tuned.streams else objective
+        if quadratic := reduced(quick, near, evaluations, is_grid):
+            return replace(quadratic, evaluator=Tuned(Rows(0))) if may_tune else quadratic
+    # Short rows are summed faster across many cells at once than in the forms tuned for one.
+    if tuned and (tuned.streams or not (is_grid or devices.is_mesh(objective.sharding))):
+        return replace(objective, evaluator=tuned)
     return replace(objective, evaluator=Hoisting())

@@ -32,6 +32,7 @@ from jaxgd.verdict.verdict import Finding, Kind
 BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
 REVIEW_RATIO = 1.5  # from one review to the next, so a run overshoots convergence by at most half
 ADAPTIVE_WEIGHT = 9  # a step with a line search and a solve, beside one of plain descent
+WIDE_HESSIAN = 2**18  # numbers in an array; the reference's Hessian would then not fit the cache
 WAKE_BY = 10_000  # steps; longer than the usual warm-up
 
 
@@ -59,6 +60,8 @@ class Descent:
         auxiliary: Auxiliary | None = None,
     ) -> None:
         self.judged, self.stepped, self.plan, self._rules = judged, stepped, plan, rules
+        if isinstance(stepped, Objective) and stepped.width < judged.width > WIDE_HESSIAN:
+            self.judged = replace(judged, for_hessian=stepped.evaluator)
         self.draws = Draws(stepped, seed) if isinstance(stepped, Stochastic) else None
         self.target = None if steps is None else run_state.position.steps + steps
         self.limit = run_state.position.steps + plan[-1].limit
@@ -320,7 +323,7 @@ class Descent:
         return self.stepped.reference if isinstance(self.stepped, Objective) else self.judged
 
     def start_over_on_reference(self) -> None:
-        self.stepped = self._reference()
+        self.stepped, self.judged = self._reference(), self.judged.reference
         self._start_from(self._first_state)
 
     def checkpoint(self) -> RunState:

@@ -45,6 +45,7 @@ class Objective:
     formula: Traced | None = None  # the user's own gradient
     evaluator: Evaluator = Evaluator()
     constraints: "FeasibleSet | None" = None
+    for_hessian: Evaluator | None = None  # a quicker one, which only `derivatives` uses
 
     def plain_value(self, x: Array) -> Array:
         return self.function(*self.layout.leaves(x))[0]
@@ -92,7 +93,7 @@ class Objective:
     @property
     def reference(self) -> Self:
         """The cost as it was traced, with no rewrite."""
-        return replace(self, evaluator=Evaluator())
+        return replace(self, evaluator=Evaluator(), for_hessian=None)
 
     @functools.cached_property
     def _runners(self) -> dict[Any, Runner]:
@@ -142,6 +143,13 @@ class Objective:
 
     def derivatives(self, x: Array) -> tuple[Array, Array, Array]:
         """The cost, its gradient and its Hessian."""
+        if self.for_hessian is not None and not is_tracing():
+            cost, gradient = self.value_and_grad(x)
+            *quick, hessian = replace(self.reference, evaluator=self.for_hessian).derivatives(x)
+            scale = abs(gradient) + abs(hessian) @ abs(x) + abs(hessian.diagonal() * cost) ** 0.5
+            misses = abs(np.hstack(quick) - np.r_[cost, gradient])
+            if (misses <= self.eps**0.5 * np.r_[abs(cost), scale]).all():
+                return cost, gradient, hessian
         return self.evaluate(Objective._derivatives, x)
 
     def _derivatives(self, x: Array) -> tuple[Array, Array, Array]:

@@ -170,17 +170,18 @@ def _stacked(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Functio
     return lambda *parts: np.array(parts, dtype).transpose(order)
 
 
-def _padded(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function | None:
+def _padded(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function:
     config = params["padding_config"]
-    if np.min(config, initial=0) < 0:
-        return None
-    inside = tuple(slice(low, n - high, gap + 1) for (low, high, gap), n in zip(config, out.shape))
+    added = [(max(low, 0), max(high, 0), gap) for low, high, gap in config]
+    kept = tuple(slice(max(-low, 0), high if high < 0 else None) for low, high, _ in config)
+    shape = [n + max(-low, 0) + max(-high, 0) for (low, high, _), n in zip(config, out.shape)]
+    inside = tuple(slice(low, n - high, gap + 1) for (low, high, gap), n in zip(added, shape))
 
     def pad(x: Any, fill: Any) -> np.ndarray:
-        result = np.empty(out.shape, out.dtype)
+        result = np.empty(shape, out.dtype)
         result[...] = fill
         result[inside] = x
-        return result
+        return result[kept]  # negative padding cuts
 
     return pad
 

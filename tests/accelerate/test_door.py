@@ -23,6 +23,7 @@ def cost(p, x):
 
 CALLS = {
     "default": lambda: jaxgd.minimize(cost, 2, (X,)),
+    "many rows": lambda: jaxgd.minimize(cost, 2, (np.resize(X, 300_000),)),
     "descent": lambda: jaxgd.minimize(cost, 2, (X,), method=jaxgd.gradient_descent(0.1), steps=9),
     "batches": lambda: jaxgd.minimize(cost, 2, (X,), method=optax.sgd(0.1), steps=9, batch_size=5),
     "sweep": lambda: jaxgd.sweep(cost, 2, (X,), learning_rates=[0.1, 0.2], steps=9)[1],

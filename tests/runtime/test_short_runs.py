@@ -106,6 +106,7 @@ INDEXING = [
     lambda m, i: jnp.take_along_axis(m[:, :, 0], jnp.stack([i, i, i]), 1),
     lambda m, i: jax.vmap(lambda row, k: lax.dynamic_slice(row, (k, k), (2, 2)))(m, i[:3]),
     lambda m, i: m.at[i].add(m[0]),
+    lambda m, i: lax.pad(m * i[0], 0.5, [(-1, 2, 0), (1, -2, 1), (-2, -1, 2)]),
     lambda m, i: m.at[:, i, 0].add(1.5, mode="clip"),
     lambda m, i: lax.dynamic_update_slice(m, m[:2, :2, :1] * 3, (i[0], i[1], i[2])),
     lambda m, i: jnp.sort(m * i[0], 1) + jnp.argmax(m, 1)[:, None] + i[0] // i[1] + i[2] % i[3],
