@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.errors import InputError
+from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import Array, first_not_finite, is_number_list, to_floats
-from jaxgd.results import trees
+from jaxgd.results import modules, trees
 from jaxgd.results.table import Result
 from jaxgd.results.trees import PyTree
 
@@ -61,13 +61,24 @@ class Layout:
     def tree(self, x: Array) -> PyTree:
         return self.treedef.unflatten(self.leaves(x))
 
+    def trainable(self, x: Array) -> PyTree:
+        """The tree that an optimiser sees, without what rides along in a module."""
+        return modules.only_parameters(self.tree(x))
+
     def result(self, x: np.ndarray) -> PyTree:
-        """A pytree for the user: NumPy arrays, and plain floats for scalars."""
+        """A pytree for the user: NumPy arrays and plain floats, or JAX's arrays for modules."""
 
         def plain(leaf: np.ndarray) -> Any:
             return leaf if leaf.ndim else leaf.item() if leaf.dtype == np.float64 else leaf[()]
 
-        return self.treedef.unflatten([plain(leaf) for leaf in self.leaves(x)])
+        leaves = self.leaves(x)
+        return self.treedef.unflatten(
+            jax.device_put(leaves) if self.has_modules else map(plain, leaves)
+        )
+
+    @functools.cached_property
+    def has_modules(self) -> bool:
+        return modules.may_be_held() and modules.is_opened_in(self.treedef)
 
     def join(self, leaves: Sequence[Array]) -> Array:
         xp = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
@@ -75,11 +86,11 @@ class Layout:
 
     def matching_leaves(self, tree: PyTree, name: str) -> list[Any]:
         """The parts of `tree` that stand where the leaves do, whatever the order of its keys."""
-        positions = self.treedef.unflatten(range(len(self.shapes)))
+        positions = self.treedef.unflatten(np.array(i, float) for i in range(len(self.shapes)))
         sorted_treedef: Any
-        order, sorted_treedef = jax.tree.flatten(positions)
+        order, sorted_treedef = jax.tree.flatten(modules.only_parameters(positions))
         try:
-            parts = sorted_treedef.flatten_up_to(tree)
+            parts = sorted_treedef.flatten_up_to(modules.only_parameters(tree))
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"{name} must have the structure of the parameters ({self.listed()}). {error}"
@@ -122,6 +133,11 @@ def read_start(start: Any, name: str = "start") -> tuple[Layout, Array]:
         and start.index.inferred_type == "string"
     ):
         start = dict(start.items())  # a pandas Series of named values
+    if modules.is_a(start, "flax.linen", "Module") and not modules.is_module(start):
+        raise InputTypeError(
+            f"{name} is a linen module, which holds no parameters. Pass model.init(key, x), or "
+            "the module bound to that with model.bind."
+        )
     names, parts, treedef = trees.flatten(start, is_number_list)
     leaves = [to_floats(part, f"{name} ({leaf})") for leaf, part in zip(names, parts)]
     shapes, dtypes = tuple(leaf.shape for leaf in leaves), tuple(leaf.dtype for leaf in leaves)

@@ -19,6 +19,7 @@ from jaxgd.program.broadcasting import refuse_column_against_vector, refuse_pair
 from jaxgd.program.failures import in_users_terms, is_about_tracing
 from jaxgd.program.integers import with_exact_integers
 from jaxgd.program.intervals import Interval, within_bounds
+from jaxgd.program.model_state import kept_as_it_is, refuse_unread_statistics
 from jaxgd.program.numeric import numeric, ones_for_tracers, opaque, rehearsed_by
 from jaxgd.program.program import Program, Traced, trace
 from jaxgd.program.recall import recalled
@@ -93,7 +94,10 @@ def trace_cost(
     args = as_tuple(args)
     given = layout, args, argument_names(cost, len(args))
     if gradient is None:
-        return trace_user(scalar_cost(cost), *given, "cost", False, start, bounds), None
+        found = trace_user(scalar_cost(cost), *given, "cost", False, start, bounds)
+        if layout.has_modules:
+            refuse_unread_statistics(layout.tree(np.zeros(layout.size)), found.function)
+        return found, None
     require_callable(gradient, "gradient", "gradient(params, *args)")
 
     def as_vector(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -203,7 +207,8 @@ def scalar_cost(cost: Callable[..., Any]) -> Callable[..., Any]:
     """`cost`, checked to return one real number."""
 
     def checked(*arguments: Any) -> Any:
-        value = unjitted(cost, arguments)(*arguments)
+        with kept_as_it_is(arguments):
+            value = unjitted(cost, arguments)(*arguments)
         if value is None:
             raise CostError("The cost returns None. Is its `return` missing?")
         if isinstance(value, tuple | list | dict | str):

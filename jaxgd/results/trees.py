@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd.results import modules
+
 PyTree = Any
 
 
@@ -28,12 +30,19 @@ register_in_order(_InOrder, dict)
 def flatten(
     tree: PyTree, is_leaf: Callable[[Any], bool] | None = None, root: str = "p"
 ) -> tuple[list[str], list[Any], Any]:
-    """The name and value of each leaf, and a treedef that rebuilds dicts in their own order."""
+    """The name and value of each leaf, and a treedef that rebuilds dicts in their own order.
+
+    The leaves of an Equinox or Flax module are its parameters. The treedef holds the rest.
+    """
+    may_be_module = modules.may_be_held()
 
     def stop(node: Any) -> bool:
-        return type(node) is dict or (is_leaf is not None and is_leaf(node))
+        is_module = may_be_module and modules.is_module(node)
+        return type(node) is dict or is_module or (is_leaf is not None and is_leaf(node))
 
     def in_order(node: Any) -> Any:
+        if may_be_module and modules.is_module(node):
+            return modules.Opened(node)
         if type(node) is not dict:
             return node
         return _InOrder({key: jax.tree.map(in_order, node[key], is_leaf=stop) for key in node})

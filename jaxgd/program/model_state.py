@@ -1,0 +1,83 @@
+"""Refuses state that a model changes as it runs, such as batch statistics. No step would keep it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxgd.errors import CostError
+from jaxgd.program.program import Traced
+from jaxgd.results import modules
+
+INSTEAD = "Use a layer without state, such as LayerNorm, or hold the state fixed with"
+
+
+def _modules_in(tree: Any) -> list[Any]:
+    leaves = jax.tree.leaves(tree, modules.is_module) if modules.may_be_held() else []
+    return list(filter(modules.is_module, leaves))
+
+
+def _refusal(name: str, advice: str) -> CostError:
+    return CostError(
+        f"The model changes {name.lstrip('.')} as it runs, and that state would not be carried "
+        f"from step to step. {advice}."
+    )
+
+
+@contextlib.contextmanager
+def kept_as_it_is(arguments: Any) -> Iterator[None]:
+    """Around a call of the cost on these `arguments`."""
+    held = _modules_in(arguments)
+    for module in held:
+        _refuse_stateful_layers(module)
+    mutable = [module for module in held if modules.is_a(module, "flax.nnx", "Module")]
+    before = list(map(_variables, mutable))
+    yield
+    for old, new in zip(before, map(_variables, mutable)):
+        changed = [name for name in new if new[name] is not old.get(name)]
+        for name in changed:
+            stream, _, last = name.rpartition(".")
+            if last not in ("count", "key") or f"{stream}.key" not in new:
+                raise _refusal(name, f"{INSTEAD} model.eval()")
+            if f"{stream}.key" not in changed:  # else the cost has seeded it afresh
+                raise _refusal(
+                    f"the random stream {stream.lstrip('.')}",
+                    "Pass key= to minimize, and call the layer with rngs=nnx.Rngs(key)",
+                )
+
+
+def _variables(module: Any) -> dict[str, Any]:
+    parts = modules.split(module)
+    return modules.named_leaves(parts.params) | modules.named_leaves(parts.rest)
+
+
+def _refuse_stateful_layers(module: Any) -> None:
+    """Equinox's layers hand their new state back, unless they are in inference mode."""
+
+    def is_index(node: Any) -> bool:
+        return modules.is_a(node, "equinox.nn", "StateIndex")
+
+    def is_stateful(node: Any) -> bool:
+        return modules.is_a(node, "equinox", "Module") and any(map(is_index, vars(node).values()))
+
+    for path, node in jax.tree.leaves_with_path(module, is_stateful):
+        if is_stateful(node) and not getattr(node, "inference", False):
+            name = jax.tree_util.keystr(path).lstrip(".") or type(node).__name__
+            raise _refusal(f"the state of {name}", f"{INSTEAD} eqx.nn.inference_mode(model)")
+
+
+def refuse_unread_statistics(start: Any, cost: Traced) -> None:
+    """Linen's layers hand theirs back too. In training mode, the old ones do not reach the cost."""
+    if not (held := _modules_in(start)):
+        return
+    program = cost.program
+    slots = {slot for op in program.ops for slot in op.inputs}
+    read = {
+        id(array) for slot, array in zip(program.inputs[::-1], cost.data[::-1]) if slot in slots
+    }
+    for module in held:
+        rest = modules.named_leaves(modules.split(module).rest)
+        kept = {name: a for name, a in rest.items() if name.startswith(f".{modules.LINEN_STATE}.")}
+        if kept and all(isinstance(a, jax.Array) and id(a) not in read for a in kept.values()):
+            raise _refusal(next(iter(kept)), f"{INSTEAD} use_running_average=True")
