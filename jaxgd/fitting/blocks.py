@@ -1,13 +1,24 @@
-"""Curvature in blocks: a few parameters that are shared, and a few more for each group or point.
+"""Curvature in blocks: a few parameters that are shared, and a few more for each group.
 
 Its solves take time in step with the number of groups. With no groups it is a plain matrix.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgd.methods.linear import least_shift
+from jaxgd.verdict.tolerances import SHARE, lost_curvature
+
+CANCELLED = 100  # a Schur complement is a difference, and so loses about two more digits
+
+
+class Factored(NamedTuple):
+    """`root @ root.T` is the inverse, less the directions that are the columns of `flat`."""
+
+    root: Any
+    flat: np.ndarray
+    is_flat: np.ndarray  # the entries that those move
 
 
 class Blocks(NamedTuple):
@@ -70,6 +81,43 @@ class Blocks(NamedTuple):
         return (
             total + ((self.pulls @ step[..., None]) ** 2).sum((1, 2)) if self.pulls.size else total
         )
+
+    def factored(self, held: np.ndarray, eps: float) -> Factored:
+        """Of the first problem's matrix, less the `held` entries. The root is sparse."""
+        from scipy import sparse
+
+        _, groups, q, p = self.coupling.shape
+        diagonal, lost = self.diagonal()[0], lost_curvature(p + q, eps, True)
+        unit = np.where(diagonal > 0, diagonal, 1) ** -0.5 * ~held
+        own_unit, own_held = unit[p:].reshape(groups, q), held[p:].reshape(groups, q)
+        own, own_flat = _eigen_roots(_in_units(self.own[0], own_unit, 0 * own_unit), own_held, lost)
+        seen = own.mT @ (self.coupling[0] * own_unit[..., None] * unit[:p])
+        rows = seen.reshape(groups * q, p)
+        schur = _in_units(self.shared[0], unit[:p], np.zeros(p)) - rows.T @ rows
+        shared, shared_flat = _eigen_roots(schur, held[:p], CANCELLED * lost)
+        # A move in the shared parameters takes each group's own ones with it.
+        follows = np.vstack([np.eye(p), -(own @ seen).reshape(groups * q, p)])
+
+        def columns(shared: np.ndarray, own: np.ndarray) -> Any:
+            group, i, j = np.nonzero(own)
+            places = p + group * q + i, group * q + j
+            each = sparse.coo_array((own[group, i, j], places), (len(unit), groups * q))
+            both = sparse.hstack([sparse.coo_array(follows @ shared), each], "csc")
+            return both[:, np.diff(both.indptr) > 0]
+
+        flat = columns(shared_flat, own_flat).toarray()
+        root = (columns(shared, own) * unit[:, None]).tocsr()
+        return Factored(root, flat * unit[:, None], (abs(flat) > SHARE).any(1))
+
+
+def _eigen_roots(matrices: np.ndarray, held: np.ndarray, lost: float) -> tuple[np.ndarray, ...]:
+    """Columns of the inverse's root, and the eigenvectors that are `lost`; zeros for the others."""
+    size = matrices.shape[-1]
+    apart = 4.0 * size  # above any eigenvalue of the rest, so that the held mix with none
+    values, vectors = np.linalg.eigh(matrices + apart * held[..., None] * np.eye(size))
+    is_free, vectors = values < apart * 0.99, vectors * ~held[..., None]
+    lengths = np.where(is_free & (values > lost), values, np.inf) ** -0.5
+    return vectors * lengths[..., None, :], vectors * (values <= lost)[..., None, :]
 
 
 def blocks(

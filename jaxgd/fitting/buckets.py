@@ -40,7 +40,8 @@ class Weighing(NamedTuple):
         sigma, xp = sigma if own.sigma is None else own.sigma, namespace(own.y)
         present = xp.isfinite(own.y) if self.drops else None
         if self.drops and sigma is not None:  # a sigma that is not positive stays, to be refused
-            present = (present & xp.isfinite(sigma)) | (sigma.real <= 0)
+            in_y: Array = self.noise.deviations(sigma)
+            present = (present & xp.isfinite(in_y)) | (in_y.real <= 0)
         return self.noise.weighed(own.y, sigma, present)
 
 
@@ -54,7 +55,7 @@ class Bucket:
     own: Own
     is_padded: bool = False  # with NaN in y
 
-    def prepared(self, model: Model, options: Options, start: Any = None) -> "Prepared":
+    def prepared(self, model: Model, options: Options) -> "Prepared":
         first, noise = self.first, self.first.noise
         drops = (self.is_padded or options.missing == "drop") and noise.is_independent
         weighing, sigma = (
@@ -65,7 +66,7 @@ class Bucket:
             present = np.ones(first.y.shape, bool) if drops else None
             weighed = noise.weighed(first.y, first.sigma, present)
         residuals = with_residuals(self.predictions, first, weighed)
-        problem = least_squares(model, residuals, noise, start, options.bounds, options.device)
+        problem = least_squares(model, residuals, noise, None, model.box, options.device)
         offset = len(residuals.function.data) - len(self.predictions.function.data)
         own = self.own._replace(xs={offset + i: array for i, array in self.own.xs.items()})
         return Prepared(self.rows, problem.objective, weighing, own, sigma, weighed)
@@ -83,6 +84,13 @@ class Prepared(NamedTuple):
 
     def taken(self, members: Any) -> Own:
         return jax.tree.map(lambda array: array[members], self.own)
+
+    def in_order(self, residuals: np.ndarray, members: Any = slice(None)) -> np.ndarray:
+        """The residuals of some data sets, each along its own x if that is a lone predictor."""
+        along = [np.asarray(array[members]) for array in self.own.xs.values()]
+        if len(along) != 1 or along[0].shape != residuals.shape:
+            return residuals
+        return np.take_along_axis(residuals, along[0].argsort(1, kind="stable"), 1)
 
     def stack(self, members: Any = slice(None)) -> tuple[Stack, Weighed, np.ndarray]:
         """The objective on some of the data sets, their data, and each one's total chi-square."""

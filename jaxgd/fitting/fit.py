@@ -1,13 +1,18 @@
 """`fit`: a model's parameters from data, with errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxgd.errors import FitError
+from jaxgd.errors import FitError, InputError
+from jaxgd.fitting.errors_in_x import with_errors_in_x
+from jaxgd.fitting.grouped import fit_groups
+from jaxgd.fitting.long_table import read_long_table
 from jaxgd.fitting.model import read_model
 from jaxgd.fitting.observations import read_observations
 from jaxgd.fitting.options import Options
 from jaxgd.fitting.single import fit_model
+from jaxgd.fitting.starts import starts_by_label
+from jaxgd.inputs.arrays import refuse_misaligned
 from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Fit
 
@@ -19,6 +24,9 @@ def fit(
     start: Any = None,
     sigma: Any = None,
     *,
+    sigma_x: Any = None,
+    by: Any = None,
+    shared: Sequence[str] | None = None,
     absolute_sigma: bool = False,
     noise: str | None = None,
     bounds: Any = None,
@@ -33,8 +41,10 @@ def fit(
     Args:
         model: Called as `model(x, **params)` for a dict, or `model(x, *params)` for a sequence.
         x: One predictor, or several as a tuple, dict, matrix or data frame.
-        start: First values. By default, those in the model's signature, or 1, within the bounds.
+        start: First values. By default those in the model's signature, or else they are sought.
         sigma: The standard deviation of each point, or one for all, or the covariance matrix.
+        sigma_x: The standard deviations of x, for orthogonal distance regression.
+        by: A label for each row. Each group has its own parameters, apart from those in `shared`.
         absolute_sigma: Take `sigma` as it is. By default only its ratios matter, and the errors
             are scaled to the scatter about the fit, as in SciPy.
         noise: "poisson" if `y` are counts, whose means the model gives.
@@ -50,8 +60,17 @@ def fit(
     """
     refuse_tracers("fit", [x, y, start])
     options = Options(bounds, noise, absolute_sigma, loss, loss_scale, missing, progress, device)
+    if by is not None:
+        table = read_long_table(x, y, sigma, by, options, sigma_x)
+        read, starts = starts_by_label(model, start, bounds, table.groups)
+        return converged(fit_groups(read, starts, table, shared, options))
+    if shared is not None:
+        raise InputError("shared= names what groups have in common. Give their labels as by=.")
     read, vector = read_model(model, start, bounds)
     data = read_observations(x, y, sigma, noise, absolute_sigma)
+    if sigma_x is not None:
+        refuse_misaligned({"x": x, "y": y, "sigma_x": sigma_x})
+        data = with_errors_in_x(data, sigma_x)
     return converged(fit_model(read, vector, data, options))
 
 

@@ -32,8 +32,7 @@ class Fitted:
     groups: Groups | None = None
     entries: Any = None  # for each group, where the model's parameters lie in the vector
     names: tuple[str, ...] = ()  # of those
-    sigma_x: Any = None
-    effective_sigma: np.ndarray | None = None  # with what `sigma_x` adds to each point
+    distances: np.ndarray | None = None  # of the points above the curve, with errors in x too
 
     @property
     def is_counts(self) -> bool:
@@ -90,7 +89,7 @@ class Fitted:
         return Interval(*self._at(x, by, self._with_errors, ends))
 
     def _common_sigma(self) -> np.ndarray:
-        if not self.data.noise.is_independent or self.sigma_x is not None:
+        if not self.data.noise.is_independent or self.data.sigma_x is not None:
             reason = "The errors of the fitted points are correlated, or in x too"
         elif (
             (sigma := np.ravel(1.0 if self.data.sigma is None else self.data.sigma)) == sigma[0]

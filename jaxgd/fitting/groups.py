@@ -41,6 +41,14 @@ class Groups:
     def _positions(self) -> dict[Any, int]:
         return {label: i for i, label in enumerate(self.labels.tolist())}
 
+    def of_rows(self, rows: np.ndarray) -> "Groups":
+        return Groups(self.labels, self.codes[rows], self.name)
+
+    def only(self, keep: np.ndarray) -> "Groups":
+        """With no label for the rows outside the mask `keep`, and none that is left unused."""
+        used, codes = np.unique(np.append(np.where(keep, self.codes, -1), -1), return_inverse=True)
+        return Groups(self.labels[used[1:]], codes[:-1] - 1, self.name)
+
     def is_label(self, value: Any) -> bool:
         """Whether `value` is one label, known or not, and not a column of them."""
         is_pair = isinstance(value, tuple) and isinstance(self.labels[0], tuple)

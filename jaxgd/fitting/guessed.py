@@ -16,6 +16,7 @@ from jaxgd.fitting.residuals import least_squares, with_residuals
 from jaxgd.fitting.search import EQUAL, Found, Search, drawn_entries, feasible
 from jaxgd.fitting.solve import Solution, solve_if_plain
 from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
 from jaxgd.runtime.devices import is_mesh
@@ -36,6 +37,11 @@ def solve_guessed(
 ) -> Solution:
     objective = problem.objective
     assert isinstance(objective, LeastSquares)
+    # With errors in x even a line has a second minimum, which the fit in y alone keeps clear of.
+    if isinstance(objective, Orthogonal) and (
+        ordinary := solve_if_plain(objective.ordinary(), problem.start)
+    ):
+        problem = replace(problem, start=ordinary.finding.x)
     if is_mesh(objective.sharding) or not drawn_entries(objective, model.guessed):
         return solve(problem)
 

@@ -1,7 +1,7 @@
 """Levenberg-Marquardt on many problems at once, from Python, with curvature in blocks.
 
 Each problem drops out as it ends, so a slow one holds up no other. It takes the steps of a search,
-of a profile, and of a fit whose parameters belong to groups or points.
+of a profile, and of a fit whose parameters belong to groups.
 """
 
 from collections.abc import Callable

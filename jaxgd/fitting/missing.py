@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, JaxgdError, NotFiniteError
+from jaxgd.fitting.errors_in_x import MIXES_ROWS
 from jaxgd.fitting.model import Model
+from jaxgd.fitting.noise import InBoth
 from jaxgd.fitting.observations import Observations
-from jaxgd.fitting.pointwise import is_pointwise, values_of
+from jaxgd.fitting.pointwise import is_pointwise, uneven, values_of
 from jaxgd.fitting.predictors import map_in_order
 from jaxgd.fitting.residuals import shape_against_y, trace_model
 from jaxgd.inputs.arrays import Array, first_not_finite
@@ -32,19 +34,24 @@ def trace_present(
     gaps_in_x = missing_in_x(data.x, whole)
     if not (gaps := missing_in_y(data) | gaps_in_x):
         return model, data, whole
-    if missing != "drop":
-        raise _refusal(*next(iter(gaps.items())), len(data.y))
-    keep = _complete_points(data, list(gaps.values()), shape_against_y(whole, data))
-    if (fewer := with_fewer_points(model, start, data, keep, not gaps_in_x)) is not None:
+    keep = complete_points(data, gaps, shape_against_y(whole, data), missing)
+    needs_proof = not (gaps_in_x or isinstance(data.noise, InBoth))  # which has its own test
+    if (fewer := with_fewer_points(model, start, data, keep, needs_proof)) is not None:
         return model, *fewer
+    if isinstance(data.noise, InBoth):
+        raise InputError(MIXES_ROWS)
     if gaps_in_x and all(
-        np.isnan(_values(model, x, data, whole)[keep]).any() for x in (start, _uneven(start))
+        np.isnan(_values(model, x, data, whole)[keep]).any() for x in (start, uneven(start))
     ):
-        raise NotFiniteError(
-            f"{next(iter(gaps_in_x))} has missing values, and the model mixes rows, so they reach "
-            "its values at other points. Fill them in, or take those rows out before the fit."
-        )
+        raise spreading(next(iter(gaps_in_x)))
     return model, replace(_only(data, keep), picked=keep), whole
+
+
+def spreading(name: str) -> NotFiniteError:
+    return NotFiniteError(
+        f"{name} has missing values, and the model mixes rows, so they reach its values at other "
+        "points. Fill them in, or take those rows out before the fit."
+    )
 
 
 def with_fewer_points(
@@ -54,10 +61,10 @@ def with_fewer_points(
     shorter = replace(_only(data, keep), x=_rows(data.x, keep))
     try:
         short = model.trace(shorter.x)
-        found = _values(model, _uneven(start), shorter, short)
+        found = _values(model, uneven(start), shorter, short)
     except JaxgdError:  # x has no entry for each point, or the model has arrays of its own
         return None
-    is_same = _agree(found, _values(model, _uneven(start), data, model.trace(data.x))[keep])
+    is_same = _agree(found, _values(model, uneven(start), data, model.trace(data.x))[keep])
     return (
         (shorter, short)
         if is_same and (not needs_proof or _is_proved(model, shorter, data.x))
@@ -68,12 +75,6 @@ def with_fewer_points(
 def _only(data: Observations, keep: np.ndarray) -> Observations:
     sigma, dropped = data.noise.of_points(data.sigma, keep), np.flatnonzero(~keep)
     return replace(data, y=data.y[keep], sigma=sigma, dropped=dropped, resident=None)
-
-
-def _uneven(start: np.ndarray) -> np.ndarray:
-    """A point near the start, whose zeros and ones would hide much of what a model does."""
-    shares = (0.1 + np.arange(start.size) * 0.618 % 1) / 8
-    return (start + shares * (abs(start) + (start == 0))).astype(start.dtype)
 
 
 def _values(model: Model, vector: np.ndarray, data: Observations, predictions: Trace) -> np.ndarray:
@@ -98,10 +99,11 @@ def _agree(found: Any, expected: np.ndarray) -> bool:
 
 
 def missing_in_y(data: Observations) -> dict[str, Array]:
-    return _with_gaps({"y": data.y, "sigma": data.noise.deviations(data.sigma)})
+    named = {"y": data.y, "sigma": data.noise.deviations(data.sigma)}
+    return _with_gaps(named | {"sigma_x": data.sigma_x})
 
 
-def missing_in_x(x: Any, traced: Trace) -> dict[str, Array]:
+def missing_in_x(x: Any, traced: Trace | None) -> dict[str, Array]:
     """The arrays that hold a NaN or an infinity. Of a frame, only what the model reads counts."""
     leaves = jax.tree.leaves(x)
     if isinstance(x, Columns):
@@ -109,8 +111,8 @@ def missing_in_x(x: Any, traced: Trace) -> dict[str, Array]:
     else:
         named = {"x" if len(leaves) == 1 else f"x[{i}]": a for i, a in enumerate(leaves)}
     gaps = _with_gaps({name: a for name, a in named.items() if not library_of(a)})
-    for position, name in traced.sources.items():
-        gaps |= _with_gaps({name: traced.function.data[position]})
+    if traced is not None:
+        gaps |= _with_gaps({name: traced.function.data[i] for i, name in traced.sources.items()})
     return gaps
 
 
@@ -138,12 +140,16 @@ def _by_point(array: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, in
     return array, None
 
 
-def _complete_points(data: Observations, gaps: list[Array], values: tuple[int, ...]) -> np.ndarray:
+def complete_points(
+    data: Observations, gaps: dict[str, Array], values: tuple[int, ...], missing: str
+) -> np.ndarray:
     """A mask like y. `values` is the shape of the model's, which replicates share."""
+    if gaps and missing != "drop":
+        raise _refusal(*next(iter(gaps.items())), len(data.y))
     if any(map(is_sharded, jax.tree.leaves((data.x, data.y)))):
         raise InputError("Sharded data has missing values. Drop them before sharding it.")
     keep = np.ones(data.y.shape, bool)
-    for gap in gaps:
+    for gap in gaps.values():
         for shape in (keep.shape, values):
             array, axis = _by_point(gap, tuple(n for n in shape if n > 1) or shape)
             if axis is not None:

@@ -46,6 +46,11 @@ class Model:
             raise CostError("The model returns None. Is its `return` missing?")
         return jnp.asarray(value)
 
+    @property
+    def reads(self) -> Callable[..., Any]:
+        """All that a call depends on, so that the trace of a pure function can be kept."""
+        return self.function
+
     def trace(self, x: Any, swappable: bool = False) -> Trace:
         """The predictions at an x that has been read, as a function of the parameters' leaves."""
         return self._traced(self, x, swappable)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxgd.fitting.statistics import sum_of_squares, total_squares
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.problem.least_squares import Counts, LeastSquares, half_deviances
+from jaxgd.problem.orthogonal import Orthogonal
 
 
 class Weighed(NamedTuple):
@@ -128,6 +129,38 @@ class Correlated(Normal):
 
     def deviations(self, sigma: np.ndarray | None) -> np.ndarray | None:
         return np.sqrt(np.asarray(sigma).diagonal())
+
+
+@dataclass(frozen=True)
+class InBoth(Normal):
+    """Errors in x as well. sigma has a column for y, and then those for the `moving` arrays of x.
+
+    So has the weight, in which only the first is inverted.
+    """
+
+    moving: tuple[int, ...] = ()
+
+    objective = Orthogonal
+
+    def weighed(self, y: Array, sigma: Array | None, present: Array | None = None) -> Weighed:
+        assert sigma is not None
+        xp, in_y = namespace(y, sigma, present), Normal().weighed(y, sigma[:, 0], present)
+        in_x = sigma[:, 1:] if present is None else xp.where(present[:, None], sigma[:, 1:], 0)
+        return in_y._replace(weight=xp.column_stack([in_y.weight, in_x]))
+
+    def differences(self, residuals: Array, data: Weighed) -> Array:
+        """From the residuals in y alone."""
+        return Normal().differences(residuals, _in_y(data))
+
+    def total(self, data: Weighed, centred: bool = True) -> Array:
+        return Normal().total(_in_y(data), centred)
+
+    def deviations(self, sigma: np.ndarray | None) -> np.ndarray | None:
+        return None if sigma is None else sigma[..., 0]
+
+
+def _in_y(data: Weighed) -> Weighed:
+    return data._replace(weight=InBoth().deviations(data.weight))
 
 
 @dataclass(frozen=True)

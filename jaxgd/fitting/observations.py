@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
-from jaxgd.fitting.noise import Complex, Correlated, Normal, Poisson, Weighed
+from jaxgd.fitting.noise import Complex, Correlated, InBoth, Normal, Poisson, Weighed
 from jaxgd.fitting.predictors import map_in_order, name_of, read_x
 from jaxgd.inputs.arrays import Array, namespace, refuse_misaligned, to_floats
 from jaxgd.program.frozen import snapshot
@@ -22,7 +22,7 @@ SYMMETRY = 1e-6  # of a correlation: more than the rounding of a matrix kept in 
 
 @dataclass(frozen=True)
 class Observations:
-    """`sigma` has the shape of `y`, or is one number, or is a covariance matrix."""
+    """`sigma` has the shape of `y`, or is one number, or is what the noise model says."""
 
     x: Any
     y: Array
@@ -37,6 +37,11 @@ class Observations:
     def shape(self) -> tuple[int, ...]:
         """That which the model's values must fill."""
         return self.y.shape if self.picked is None else self.picked.shape
+
+    @property
+    def sigma_x(self) -> np.ndarray | None:
+        """A column for each predictor that has errors."""
+        return np.asarray(self.sigma)[:, 1:] if isinstance(self.noise, InBoth) else None
 
     def weighed(self) -> Weighed:
         return self.noise.weighed(self.y, self.sigma)

@@ -89,7 +89,7 @@ def in_form_of(fitted: Any, x: Any, columns: tuple[Any, ...] | None) -> Any:
     if library_of(fitted):
         x = flattened(x)
         return like(fitted, x) if isinstance(x, np.ndarray) and x.ndim == 1 else x
-    if isinstance(fitted, Columns):
+    if isinstance(fitted, Columns) and columns is not None:
         return x if isinstance(x, Columns) else flattened(as_arrays(x, True))
     old = jax.tree.leaves(fitted)
     if not old or len(old) != len(jax.tree.leaves(x)) or any(map(library_of, old)):

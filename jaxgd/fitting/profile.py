@@ -29,6 +29,7 @@ LOWER = 1e-2  # of chi-square: a fall beyond this is another minimum, and not sl
 ROUGH_STEPS, STEPS = 6, 200
 GRID_REACH = 3.6  # standard errors: a pair's 99.7% contour reaches 3.44
 GRID_WIDTH = 1e-4  # of an axis: a penalty so narrow holds a cell on its values
+MAX_PROFILED = 500  # parameters; the time for all their intervals grows as its square or faster
 MAX_NUMBERS = 2**21  # in the vectors that step together
 
 
@@ -155,6 +156,12 @@ class Profiler:
     def interval(
         self, reach: float, shown: Layout
     ) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
+        if shown.size * self.size > MAX_PROFILED**2:
+            raise InputError(
+                f"Profiles of {shown.size:,} values would take too long: the limit is "
+                f"{MAX_PROFILED:,}. Choose some, as in "
+                "fit.derive(lambda p: p['a']).interval(profile=True)."
+            )
         ends, remarks = zip(*self.ends(list(range(shown.size)), reach))
         notes: dict[str, str] = {}
         for i, remark in enumerate(remarks):

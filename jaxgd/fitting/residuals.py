@@ -1,6 +1,7 @@
 """From a model's traced predictions and the data, the least-squares problem."""
 
 import functools
+import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import CostError, InputError, JaxgdError
+from jaxgd.fitting.errors_in_x import refuse_mixing, with_shifts
 from jaxgd.fitting.model import Model
-from jaxgd.fitting.noise import Normal, Weighed
+from jaxgd.fitting.noise import InBoth, Normal, Weighed
 from jaxgd.fitting.observations import Observations, aligned
+from jaxgd.fitting.pointwise import uneven
 from jaxgd.fitting.predictors import is_column
 from jaxgd.inputs.arrays import Array, is_table
 from jaxgd.inputs.data import numeric_columns
@@ -22,6 +25,8 @@ from jaxgd.program.chaining import chained, output_of
 from jaxgd.program.program import Program, trace
 from jaxgd.program.tracing import Trace
 from jaxgd.runtime.cache import MAX_COMPILED
+
+SHIFT_WORK = 20  # evaluations of the model that finding the shifts in x is worth
 
 
 def trace_model(model: Model, data: Observations) -> tuple[Model, Trace]:
@@ -63,6 +68,8 @@ def shape_against_y(predictions: Trace, data: Observations) -> tuple[int, ...]:
 
 def with_residuals(predictions: Trace, data: Observations, weighed: Weighed) -> Trace:
     """The trace of the residuals. Its data are y, any weight, and then the model's."""
+    if isinstance(data.noise, InBoth):
+        return with_shifts(predictions, data, weighed)
     picked = None if data.picked is None else np.flatnonzero(data.picked)
     y = weighed.y if data.resident is None else data.resident
     named = {"y": y, "sigma": weighed.weight, "the points that are present": picked}
@@ -99,11 +106,13 @@ def least_squares(
     is_read = isinstance(bounds, Bounds)
     given = residuals, model.layout, start, None if is_read else bounds, device
     problem = problem_from(*given, "model", noise.objective)
-    return (
-        replace(problem, objective=replace(problem.objective, bounds=bounds))
-        if is_read
-        else problem
-    )
+    objective = replace(problem.objective, bounds=bounds) if is_read else problem.objective
+    if isinstance(noise, InBoth):  # the distances are not linear even if the model is
+        near = objective.clip(uneven(np.asarray(model.start if start is None else start)))
+        refuse_mixing(residuals.function, model.layout.leaves(near))
+        traits = replace(objective.traits, degree=math.inf, work=objective.work * SHIFT_WORK)
+        objective = replace(objective, traits=traits)
+    return problem if objective is problem.objective else replace(problem, objective=objective)
 
 
 def refuse_too_few(points: int, size: int, box: Bounds | None) -> None:

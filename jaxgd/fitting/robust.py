@@ -1,6 +1,8 @@
 """Fits under a loss that gives outliers less weight: its scale, and the errors that follow."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -31,23 +33,35 @@ MOST = 0.6  # of the pull on a parameter; a few outliers, however placed, have u
 def solve_robustly(
     problem: Problem, loss: str, loss_scale: float | None, progress: bool | None
 ) -> Solution:
-    """Without a `loss_scale`, alternate between the fit and the spread of its residuals."""
     objective: Any = problem.objective
 
-    def at_scale(scale: float, x: np.ndarray) -> Solution:
+    def at_scale(scale: float, x: np.ndarray) -> tuple[Solution, np.ndarray, int]:
         robust = replace(objective, loss=loss, scale=x.dtype.type(scale))
-        return solve(replace(problem, objective=robust, start=x), progress)
+        solution = solve(replace(problem, objective=robust, start=x), progress)
+        return solution, solution.finding.x, solution.steps
 
-    if loss_scale is not None:
-        return at_scale(loss_scale, problem.start)
-    x, scale, steps = problem.start, _estimated_scale(objective, problem.start, loss), 0
+    scale_at = functools.partial(_estimated_scale, objective, loss=loss)
+    solution, steps = alternate(at_scale, scale_at, problem.start, loss_scale)
+    return replace(solution, steps=steps)
+
+
+def alternate(
+    at_scale: Callable[[float, np.ndarray], tuple[Any, np.ndarray, int]],
+    scale_at: Callable[[np.ndarray], float],
+    x: np.ndarray,
+    loss_scale: float | None,
+) -> tuple[Any, int]:
+    """Between a fit and the spread of its residuals, unless `loss_scale` is given.
+
+    `at_scale` gives a result, where that ended, and its steps. Returns the last, and all the steps.
+    """
+    scale, steps = loss_scale or scale_at(x), 0
     for _ in range(SCALE_ROUNDS):
-        solution = at_scale(scale, x)
-        x, steps, previous = solution.finding.x, steps + solution.steps, scale
-        scale = _estimated_scale(objective, x, loss)
+        result, x, taken = at_scale(scale, x)
+        steps, previous, scale = steps + taken, scale, loss_scale or scale_at(x)
         if abs(scale / previous - 1) < SCALE_SETTLED:
             break
-    return replace(solution, steps=steps)
+    return result, steps
 
 
 def _estimated_scale(objective: LeastSquares, x: np.ndarray, loss: str) -> float:
@@ -60,16 +74,21 @@ def _estimated_scale(objective: LeastSquares, x: np.ndarray, loss: str) -> float
 
 
 def scale_ranks(objective: LeastSquares, points: Array) -> Array:
+    box = objective.bounds
+    free = objective.layout.size if box is None else (box.low < box.high).sum()
+    return ranks_among(free, points, objective.points)
+
+
+def ranks_among(free: Array, points: Array, count: int) -> Array:
     """Where the two middle residuals, the least free one and the largest lie in order of size.
 
-    A fit can pass through as many points as it has parameters, whatever the noise. Any beyond its
-    `points` are left out, with residuals of 0.
+    A fit can pass through as many points as it has `free` parameters, whatever the noise. Of the
+    `count` residuals, any beyond its `points` are left out, and are 0.
     """
-    xp, box, last = namespace(points), objective.bounds, points - 1
-    free = objective.layout.size if box is None else (box.low < box.high).sum()
+    xp, last = namespace(points), points - 1
     least = xp.minimum(free, last)
     middle = last + least * (points - free < FEW_POINTS)
-    return xp.stack([middle // 2, (middle + 1) // 2, least, last]) + objective.points - points
+    return xp.stack([middle // 2, (middle + 1) // 2, least, last]) + count - points
 
 
 def scale_from(sizes: Array, loss: str, eps: float) -> Array:
@@ -105,13 +124,17 @@ def robust_errors(solution: Solution, data: Weighed) -> tuple[Solution, tuple[fl
     given = finding.x, root @ root.T, root.shape[1], data.points, size_of(data)
     factor, slope, is_honest = objective.fetch(huber_factor, *given)
     if solution.status == Status.CONVERGED and not is_honest:
-        message = (
-            f"The scale of the loss, {float(objective.scale):.3g}, is far below the residuals of "
-            "most of the points that decide the fit, so it has no honest errors. Give a loss_scale "
-            "near the noise of those points, or sigma if the noise varies."
-        )
+        message = too_small(objective.scale)
         solution, factor = replace(solution, status=Status.STALLED, message=message), math.inf
     return solution, (float(factor), float(robust_dof(data.points - root.shape[1]))), float(slope)
+
+
+def too_small(scale: Array) -> str:
+    return (
+        f"The scale of the loss, {float(scale):.3g}, is far below the residuals of most of the "
+        "points that decide the fit, so it has no honest errors. Give a loss_scale near the noise "
+        "of those points, or sigma if the noise varies."
+    )
 
 
 def robust_dof(dof: Array) -> Array:
@@ -143,11 +166,18 @@ def huber_factor(
     is_honest = ~((pull * is_far).sum(1) > MOST * pull.sum(1)).any() & (
         (near > rank) | (rank >= points)
     )
+    found = huber_scatter(misfit, objective.scale, rank, points, objective.loss)
+    return *found, is_honest | (rank == 0)
 
-    z, weight = misfit / objective.scale, LOSSES[objective.loss].weight
+
+def huber_scatter(
+    misfit: Array, scale: Array, rank: Array, points: Array, loss: str
+) -> tuple[Array, Array]:
+    """The factor and the mean curvature, from the residuals."""
+    z, weight = misfit / scale, LOSSES[loss].weight
     influence, slopes = jax.jvp(lambda z: z * weight(z), (z,), (jnp.ones_like(z),))
     slope = 1 + (slopes - 1).sum(dtype=float) / points  # so that points left out add nothing
     variance = ((slopes - 1) ** 2).sum(dtype=float) / points - (slope - 1) ** 2
-    scatter = jnp.sqrt((influence**2).sum(dtype=float) / (points - rank)) * objective.scale
+    scatter = jnp.sqrt((influence**2).sum(dtype=float) / (points - rank)) * scale
     factor = (1 + rank / points * variance / slope**2) * scatter / slope
-    return jnp.where((points > rank) & (slope > 0), factor, jnp.inf), slope, is_honest | (rank == 0)
+    return jnp.where((points > rank) & (slope > 0), factor, jnp.inf), slope

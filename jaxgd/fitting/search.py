@@ -5,7 +5,6 @@ The others are drawn. The best draws descend, and the best ends have a few entri
 that the parts of a sum, such as several peaks, are found one at a time.
 """
 
-from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,13 +78,9 @@ class Search:
     def __init__(
         self, stack: Stack, starts: np.ndarray, guessed: tuple[int, ...], totals: np.ndarray
     ) -> None:
-        parts = {field.name: getattr(stack.objective, field.name) for field in fields(LeastSquares)}
-        self.objective = objective = replace(LeastSquares(**parts), loss=None, scale=None)
-        self.stack, self.starts, self.box = (
-            stack._replace(objective=objective),
-            starts,
-            objective.bounds,
-        )
+        self.objective = objective = stack.objective.ordinary()
+        self.stack, self.starts = stack._replace(objective=objective), starts
+        self.box = objective.bounds
         self.is_linear, self.drawn = linear_entries(objective), drawn_entries(objective, guessed)
         count = WORK // (len(starts) * _work_of_start(objective, len(self.drawn)))
         self.count = int(2 ** np.log2(np.clip(count, FEWEST_STARTS, MOST_STARTS)).astype(int))

@@ -21,6 +21,7 @@ from jaxgd.fitting.statistics import sum_of_squares
 from jaxgd.fitting.summary import Ending, Misfit, summarise
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.least_squares import Counts, LeastSquares
+from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Fit
 from jaxgd.runtime import devices
@@ -74,8 +75,11 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
     # Squares of float32 values leave its range in units that are not at all extreme.
     chi_square = 2 * float(local.cost) if is_exact else float(sum_of_squares(scaled))
     device = devices.describe(objective.sharding)
+    fitted = Fitted(kept, data, spread, options.loss, law)
+    if isinstance(objective, Orthogonal):
+        fitted, scaled = replace(fitted, distances=-scaled), LeastSquares.residuals(objective, x)
     return summarise(
-        Fitted(kept, data, spread, options.loss, law),
+        fitted,
         Misfit(
             chi_square,
             float(data.noise.total(weighed, options.centred)),

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
@@ -17,21 +16,17 @@ from jaxgd.fitting.long_table import LongTable
 from jaxgd.fitting.model import KeptModel, Model
 from jaxgd.fitting.observations import aligned, refuse_impossible
 from jaxgd.fitting.options import Options
-from jaxgd.fitting.pointwise import values_of
+from jaxgd.fitting.pointwise import values_at_each, values_of
 from jaxgd.fitting.robust import robust_dof
 from jaxgd.fitting.single import fit_model
 from jaxgd.fitting.spread import first_order
-from jaxgd.inputs.arrays import Array
 from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import read_bounds
 from jaxgd.program.chaining import output_of
-from jaxgd.program.program import Traced
 from jaxgd.results import Fit, Fits, Interval
 from jaxgd.results.estimate import half_width
 from jaxgd.runtime.devices import cores
-from jaxgd.runtime.run import run
 
-PREDICTED_NUMBERS = 2**22  # in one call, which bounds its memory
 CHECKED_NUMBERS = 2**17  # under one checksum, which then costs less than a fit
 
 
@@ -145,7 +140,7 @@ class Source:
             values: Any = self._at_own_x(model)
         else:
             function = model.at(datasets.row(0).x if x is None else self.kept.read(x))
-            values = _predicted(function, model.layout, vectors, {}, self.rows)
+            values = values_at_each(function, model.layout, vectors, {}, self.rows)
         return (
             np.asarray(values)
             if datasets.groups is None
@@ -159,7 +154,9 @@ class Source:
             members = np.flatnonzero(np.isin(bucket.rows, self.rows))
             rows, function = bucket.rows[members], bucket.predictions.function
             if output_of(function).ndim:
-                values = _predicted(function, model.layout, vectors[rows], bucket.own.xs, members)
+                values = values_at_each(
+                    function, model.layout, vectors[rows], bucket.own.xs, members
+                )
                 if np.array_equal(rows, self.rows) and datasets.groups is None:
                     return values
                 found.update(zip(rows.tolist(), values))
@@ -204,23 +201,3 @@ def _checksum(datasets: Datasets | LongTable, block: int) -> int:
         part = np.ascontiguousarray(array[block * rows : (block + 1) * rows])
         checksum = zlib.crc32(part.data, checksum)
     return checksum
-
-
-def _predicted(
-    function: Traced, layout: Layout, vectors: np.ndarray, xs: dict[int, Array], members: np.ndarray
-) -> np.ndarray:
-    """At each of `vectors`, with the rows `members` of the stacked `xs`."""
-    output = output_of(function)
-    values = np.empty((len(vectors), *output.shape), output.dtype)
-    at_once = max(PREDICTED_NUMBERS // max(output.size, 1), 1)
-    for part in (slice(i, i + at_once) for i in range(0, len(values), at_once)):
-        own = {position: array[members[part]] for position, array in xs.items()}
-        values[part] = run(_predict, function, vectors[part], own, layout=layout)
-    return values
-
-
-def _predict(function: Traced, vectors: Array, own: dict[int, Array], layout: Layout) -> Array:
-    def one(vector: Array, own: dict[int, Array]) -> Array:
-        return function.with_data(own)(*layout.leaves(vector))[0]
-
-    return jax.vmap(one)(vectors, own)

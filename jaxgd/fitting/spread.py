@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
+from jaxgd.fitting.options import MAX_PARAMETERS
 from jaxgd.fitting.profile import Profiler, Refit
 from jaxgd.fitting.quantity import Quantity, trace_quantity
 from jaxgd.inputs.arrays import Array, namespace, whole_number
@@ -73,6 +74,7 @@ class Spread:
             return np.zeros(len(self.x), bool)
         return np.abs(self.flat).max(1) > UNMOVED * self.units
 
+    @np.errstate(over="ignore")
     def stderr(self) -> np.ndarray:
         errors = _scaled(np.sqrt((self.root * self.root).sum(1)), self.scatter)
         if self.box is not None:
@@ -80,7 +82,13 @@ class Spread:
         errors[self.undetermined] = np.inf
         return errors
 
+    @np.errstate(over="ignore", invalid="ignore")
     def covariance(self) -> np.ndarray:
+        if len(self.x) > MAX_PARAMETERS:
+            raise InputError(
+                f"A covariance is limited to {MAX_PARAMETERS:,} parameters. `stderr` and `derive` "
+                "work at any size."
+            )
         product = self.root @ self.root.T
         product = product if isinstance(product, np.ndarray) else product.toarray()
         covariance, undetermined = _scaled(product, self.scatter * self.scatter), self.undetermined

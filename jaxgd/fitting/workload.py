@@ -24,7 +24,6 @@ from jaxgd.fitting.residuals import refuse_too_few
 from jaxgd.fitting.search import Search, affordable, drawn_entries, feasible
 from jaxgd.fitting.source import Source, checksums_of, fit_one
 from jaxgd.problem.bounds import read_bounds
-from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.program.frozen import snapshot
 from jaxgd.results import Fits, Status
 from jaxgd.results.fit import STATISTICS
@@ -57,7 +56,8 @@ class Workload:
         self.batchers = [
             Batcher(b.prepared(model, options), options) for b in datasets.buckets(model)
         ]
-        self.order = None if groups is not None else order_of(first.x, first.y.size)
+        is_shared = isinstance(datasets, Datasets) and not datasets.own_x
+        self.order = order_of(first.x, first.y.size) if is_shared else None
         self.numbers = {
             "params": starts.copy(),
             "stderr": np.full((count, size), np.nan),
@@ -126,10 +126,10 @@ class Workload:
         """In the order of x; with each data set's number of points, and its total chi-square."""
         stack, weighed, totals = batcher.bucket.stack(members)
         xs = self.numbers["params"][batcher.bucket.rows[members]]
-        residuals = stack.map(LeastSquares.residuals, xs, np.arange(len(xs)))
+        residuals = stack.map(type(stack.objective).residuals, xs, np.arange(len(xs)))
         if self.order is not None and len(self.order) == residuals.shape[1]:
             residuals = residuals[:, self.order]
-        return residuals, weighed.points, totals
+        return batcher.bucket.in_order(residuals, members), weighed.points, totals
 
     def _is_blank(self, batcher: Batcher, members: np.ndarray) -> np.ndarray:
         residuals, points, totals = self._residuals(batcher, members)

@@ -1,7 +1,7 @@
 """A cost that is a sum over residuals, and its normal equations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import jax
@@ -54,6 +54,11 @@ class LeastSquares(Objective):
         if not is_tracing():
             return self.fetch(LeastSquares.residuals, x)
         return self.function(*self.layout.leaves(x))[0]
+
+    def ordinary(self) -> "LeastSquares":
+        """The plain sum of the squares of the function's first output."""
+        parts = {field.name: getattr(self, field.name) for field in fields(Objective)}
+        return LeastSquares(**parts)
 
     @property
     def points(self) -> int:

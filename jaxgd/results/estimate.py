@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxgd.errors import InputError
-from jaxgd.results import trees
 from jaxgd.results.run import Status, bound_note
 from jaxgd.results.surface import Surface
 from jaxgd.results.table import INTERNAL, Result, Table, number, plain, with_error
@@ -16,6 +15,8 @@ from jaxgd.results.trees import PyTree
 
 if TYPE_CHECKING:
     import pandas as pd
+
+MOST_LISTED = 1000  # parameters of groups, beyond which `to_dict` leaves out their covariance
 
 
 class _Ends(NamedTuple):
@@ -111,14 +112,14 @@ class Estimate(Result):
         return self.spread.surface(names, points)
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"covariance": plain(self.covariance)}
+        is_huge = len(self.names) > MOST_LISTED and not isinstance(self.spread.root, np.ndarray)
+        return super().to_dict() | {"covariance": None if is_huge else plain(self.covariance)}
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each parameter, and the columns `value` and `stderr`."""
         import pandas as pd
 
-        parts = {"value": self.params, "stderr": self.stderr}
-        columns = {key: [v[()] for _, v in trees.entries(tree)] for key, tree in parts.items()}
+        columns = {"value": self.spread.x, "stderr": self.spread.stderr()}
         return pd.DataFrame(columns, pd.Index(self.names, name="parameter"))
 
     def _facts(self) -> dict[str, str]:
@@ -131,8 +132,7 @@ class Estimate(Result):
                 return name, number(value), "-", note
             return name, *with_error(float(value), float(error)), ""
 
-        columns = zip(self.names, trees.entries(self.params), trees.entries(self.stderr))
-        rows = (row(name, value, error) for name, (_, value), (_, error) in columns)
+        rows = map(row, self.names, self.spread.x, self.spread.stderr())
         title, header = f"{type(self).__name__}: {self.status}", ("parameter", "value", "error", "")
         return Table(title, self._facts(), header, rows, len(self.names), self.message)
 

@@ -52,7 +52,13 @@ class Fit(Estimate):
 
     @property
     def sigma(self) -> np.ndarray | None:
-        return self.model.data.sigma
+        data = self.model.data
+        return data.sigma if data.sigma_x is None else data.noise.deviations(data.sigma)
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """Those of the groups, after a fit with `by=`."""
+        return None if self.model.groups is None else self.model.groups.labels
 
     @property
     def p_value(self) -> float | None:

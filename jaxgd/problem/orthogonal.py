@@ -1,0 +1,112 @@
+"""Orthogonal distance regression as least squares in the model's parameters alone.
+
+Each point's shift in x is a problem of its own, solved inside the residual. So the time is linear
+in the points, and JᵀJ is the Schur complement that gives ODRPACK's errors.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd.inputs.arrays import Array
+from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.program.jacobian import linearise
+from jaxgd.program.program import Traced
+from jaxgd.runtime.control import is_tracing
+
+SHIFTS = 2  # their position in the function's data, after y and the weights
+MAX_TURNS = 60  # a smooth model takes about 5; a foot at a kink is found by halving
+LEAST_CURVATURE = 0.1  # of Gauss-Newton's, so that a secant step is at most 10 times as long
+
+
+class Feet(NamedTuple):
+    """For each point: its shifts over sigma_x, and its residual and slopes after them."""
+
+    shifts: Array
+    residuals: Array
+    slopes: Array
+
+    @property
+    def squares(self) -> Array:
+        return self.residuals**2 + _dot(self.shifts, self.shifts)
+
+    @property
+    def stretch(self) -> Array:
+        """The noise of a residual, over that from y alone."""
+        return jnp.sqrt(1 + _dot(self.slopes, self.slopes))
+
+    @property
+    def to_tangent(self) -> Array:
+        """The signed distance from each observed point to the model's tangent at its foot."""
+        return (self.residuals - _dot(self.slopes, self.shifts)) / self.stretch
+
+    @property
+    def step(self) -> Array:
+        """Gauss-Newton's: to the nearest point on that tangent."""
+        return -self.slopes * (self.to_tangent / self.stretch)[:, None] - self.shifts
+
+    @property
+    def distances(self) -> Array:
+        return jnp.copysign(jnp.sqrt(self.squares), self.to_tangent)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Orthogonal(LeastSquares):
+    """`function` gives the residuals in y after the shifts in its data, which are zeros."""
+
+    def for_loop(self) -> Self:
+        return self  # the shifts are data, but change
+
+    def residuals(self, x: Array) -> Array:
+        if not is_tracing():
+            return self.fetch(Orthogonal.residuals, x)
+        feet = self._feet(x)
+        # The tangent carries the derivatives, so that none need pass through the loop.
+        smooth = _at(self.function, self.layout.leaves(x), feet.shifts).to_tangent
+        return smooth + lax.stop_gradient(feet.distances - smooth)
+
+    def columns(self, x: Array, basis: Array = None) -> tuple[Array, list[Array] | Array]:
+        feet = self._feet(x)
+        moved = self.function.with_data({SHIFTS: feet.shifts})
+        _, columns = linearise(moved, self.layout, x, basis, self.evaluator.unrolls)
+        return feet.distances, jax.tree.map(lambda column: column / feet.stretch, columns)
+
+    def _feet(self, x: Array) -> Feet:
+        """Gauss-Newton steps for all points at once, each with a secant's length."""
+        leaves, settled = self.layout.leaves(lax.stop_gradient(x)), self.eps**0.6
+
+        def unsettled(state: tuple[Feet, Array, Array]) -> Array:
+            feet, curvature, turns = state
+            reach = settled * curvature * jnp.sqrt(feet.squares + self.eps)
+            return (abs(feet.step) > reach[:, None]).any() & (turns < MAX_TURNS)
+
+        def turn(state: tuple[Feet, Array, Array]) -> tuple[Feet, Array, Array]:
+            old, curvature, turns = state
+            move = old.step / curvature[:, None]
+            new = _at(self.function, leaves, old.shifts + move)
+            secant = _dot(old.step - new.step, move) / _dot(move, move)
+            # Near the foot, rounding hides the fall, but the step still shrinks.
+            is_nearer = _dot(new.step, new.step) < _dot(old.step, old.step)
+            is_good = new.squares <= old.squares * (1 + is_nearer * self.eps**0.5)
+            least = jnp.where(is_good, jnp.maximum(curvature / 4, LEAST_CURVATURE), 2 * curvature)
+            curvature = jnp.where((secant > least) & (secant < 100 * least), secant, least)
+            curvature = jnp.where(secant >= 100 * least, 100 * least, curvature)
+            kept = jax.tree.map(lambda a, b: jnp.where(is_good, a.T, b.T).T, new, old)
+            return kept, jnp.minimum(curvature, 1 / self.eps), turns + 1
+
+        first = _at(self.function, leaves, self.function.data[SHIFTS])
+        return lax.while_loop(unsettled, turn, (first, jnp.ones_like(first.residuals), 0))[0]
+
+
+def _at(function: Traced, leaves: list[Array], shifts: Array) -> Feet:
+    """The model takes each point alone, so one pull-back gives every point's slopes."""
+    residuals, pull_back = jax.vjp(lambda u: function.with_data({SHIFTS: u})(*leaves)[0], shifts)
+    return Feet(shifts, residuals, pull_back(jnp.ones_like(residuals))[0].astype(residuals.dtype))
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return (a * b)[:, 0] if a.shape[1] == 1 else (a * b).sum(1)
