@@ -1,7 +1,8 @@
-"""Finds the sums whose last digit may decide more than a last digit, and so must keep their order.
+"""Finds the operations whose last digit may decide more than a last digit, and so must stay.
 
-Rewrites change values only by adding in another order. That is harmless unless the sum then meets a
-comparison, a cast, the edge of a function's domain, or a primitive that we do not know.
+Rewrites change values only by adding in another order, or dividing by way of a reciprocal. That is
+harmless unless the result then meets a comparison, a cast, the edge of a function's domain, or a
+primitive that we do not know.
 """
 
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ EDGE_AT_ZERO = {"sqrt", "rsqrt", "log", "log2", "log1p", "div", "integer_pow"}
 KEEPING_SIGN = {*MOVING, *REDUCING, *EDGE_AT_ZERO, "add", "mul"} - {"log", "log2"}
 
 
-def fragile_sums(program: Program) -> list[Op]:
+def fragile_ops(program: Program) -> list[Op]:
     unsigned = {slot for slot, value in program.literals.items() if value >= 0}
     sharp: list[int] = []
     for op in program.ops:
@@ -31,7 +32,7 @@ def fragile_sums(program: Program) -> list[Op]:
             unsigned.update(op.outputs)
         sharp += _sharp_inputs(op, program, unsigned)
     feeding = upstream(program.ops, sharp)
-    return [op for op in feeding if op.name in SUMS and _is_float(program, op.outputs[0])]
+    return [op for op in feeding if op.outputs and _is_float(program, op.outputs[0])]
 
 
 def _is_float(program: Program, slot: int) -> bool:

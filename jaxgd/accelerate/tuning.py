@@ -10,10 +10,11 @@ import jax
 from jaxgd.accelerate.blocking import CACHED_BLOCK
 from jaxgd.accelerate.blocks import Rows, proved_rows, run_in_blocks
 from jaxgd.accelerate.columns import LONGEST_AXIS, by_columns, is_narrow, split_narrow
-from jaxgd.accelerate.fragile import CONTINUOUS, EDGE_AT_ZERO, fragile_sums
+from jaxgd.accelerate.fragile import CONTINUOUS, EDGE_AT_ZERO, SUMS, fragile_ops
 from jaxgd.accelerate.fusion import as_one_kernel, suits_a_kernel
 from jaxgd.accelerate.invariants import Hoisting, in_two
 from jaxgd.accelerate.kernels import IS_OLD_XLA, run_ops
+from jaxgd.accelerate.reciprocals import divides_by_number, with_reciprocals
 from jaxgd.inputs.arrays import Array
 from jaxgd.problem.objective import Objective
 from jaxgd.program.program import Program, trace, without_repeats
@@ -35,6 +36,7 @@ class Tuned(Hoisting):
     rows: Rows = jax.tree.static()
     may_reorder: bool = jax.tree.static(default=True)  # the terms of sums other than over rows
     is_wide: bool = jax.tree.static(default=True)
+    by_reciprocal: bool = jax.tree.static(default=False)
     split: dict[int, list[Array]] | None = None  # the columns of matrices, by position in the data
 
     unrolls = True
@@ -53,7 +55,7 @@ class Tuned(Hoisting):
 
     def evaluate(self, objective: Any, function: Callable[..., Any], *arguments: Any) -> Any:
         program, closed_over, shapes = trace(function, *arguments, keep_rules=False)
-        program = without_repeats(program)
+        program = without_repeats(with_reciprocals(program) if self.by_reciprocal else program)
         inputs, rows = [*jax.tree.leaves(arguments), *closed_over], self.rows
         length = rows.length or _longest_axis(program)
         if self.may_reorder and is_narrow(program, length) and not _has_matrix(program, rows):
@@ -89,19 +91,27 @@ class Tuned(Hoisting):
 
 def tuning_for(objective: Objective) -> Tuned:
     function, sharding = objective.function, objective.sharding
-    rows, may_reorder, is_wide = _proved(function.program, len(objective.layout.shapes))
+    proved = _proved(function.program, len(objective.layout.shapes))
+    rows = proved.rows.length
     rows *= devices.splits_only_rows(sharding, function.data, rows)
-    is_wide &= (objective.formula is None and objective.constraints is None) or not IS_OLD_XLA
-    return Tuned(Rows(rows, devices.mesh_of(sharding)), may_reorder, is_wide)
+    is_all = objective.formula is None and objective.constraints is None  # that the proofs saw
+    return replace(
+        proved,
+        rows=Rows(rows, devices.mesh_of(sharding)),
+        is_wide=not IS_OLD_XLA or (proved.is_wide and is_all),
+        by_reciprocal=proved.by_reciprocal and is_all and objective.modes.is_plain,
+    )
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
-def _proved(whole: Program, leaves: int) -> tuple[int, bool, bool]:
+def _proved(whole: Program, leaves: int) -> Tuned:
     _, program = in_two(whole, leaves)
-    rows, fragile = proved_rows(program, leaves), fragile_sums(program)
-    if rows and any(kind_of(op, program, rows) == OVER_ROWS for op in fragile):
+    rows = proved_rows(program, leaves)
+    sums = [op for op in fragile_ops(program) if op.name in SUMS]
+    if rows and any(kind_of(op, program, rows) == OVER_ROWS for op in sums):
         rows = 0
-    return rows, not fragile, not IS_OLD_XLA or whole.names <= RIGHT_WHEN_WIDE
+    is_exact = IS_OLD_XLA or any(divides_by_number(op, whole) for op in fragile_ops(whole))
+    return Tuned(Rows(rows), not sums, whole.names <= RIGHT_WHEN_WIDE, by_reciprocal=not is_exact)
 
 
 def _has_matrix(program: Program, rows: Rows) -> bool:

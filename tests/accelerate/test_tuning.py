@@ -8,6 +8,7 @@ from pytest import approx
 
 import jaxgd
 from jaxgd.accelerate.door import accelerate
+from jaxgd.accelerate.kernels import IS_OLD_XLA
 from jaxgd.descent import loop
 from jaxgd.problem.problem import build_problem
 
@@ -105,6 +106,16 @@ def test_a_sum_that_feeds_a_sharp_function_keeps_its_order(sharp):
         text = tuned_program(cost, [0.1, 0.2], np.ones((rows, 2)))
         assert f"f64[{rows}] = dot_general" in text
         assert " split[" not in text
+
+
+@on_cpu
+@pytest.mark.skipif(IS_OLD_XLA, reason="XLA takes reciprocals by itself")
+def test_a_quotient_goes_by_a_reciprocal_unless_it_feeds_a_sharp_function():
+    x = np.arange(1.0, 21)
+    for function, divides in ((jnp.tanh, False), (jnp.floor, True), (jnp.arccos, True)):
+        problem = lambda p, x, f=function: jnp.sum(f(x / p) * p), 49.0, x
+        assert ("f64[20] = div" in tuned_program(*problem)) == divides
+        assert tuned_value(*problem) == approx(49 * float(function(x / 49).sum()), rel=1e-14)
 
 
 def test_a_power_that_feeds_a_comparison_is_exact(either_way):
