@@ -26,6 +26,7 @@ from jaxgd.errors import (
     JaxgdError,
     NotFiniteError,
 )
+from jaxgd.fitting.comparison import compare
 from jaxgd.fitting.fit import fit
 from jaxgd.fitting.likelihood import uncertainty
 from jaxgd.fitting.many import fit_many
@@ -50,6 +51,7 @@ from jaxgd.results import (
     Surface,
     Sweep,
 )
+from jaxgd.results.comparison import Comparison
 from jaxgd.runtime.devices import shard_rows
 from jaxgd.search.grid import grid_search
 from jaxgd.search.multistart import multistart
@@ -57,6 +59,7 @@ from jaxgd.search.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "ConvergenceWarning",
     "CostError",
     "Estimate",
@@ -82,6 +85,7 @@ __all__ = [
     "at_most",
     "bfgs",
     "check_gradient",
+    "compare",
     "cost_rises",
     "equal",
     "fit",

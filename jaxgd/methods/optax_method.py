@@ -52,7 +52,7 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
     layout = objective.layout
 
     def init(rate: Array, x: Array) -> Any:
-        return make(rate).init(layout.tree(x))
+        return make(rate).init(layout.trainable(x))
 
     def update(
         rate: Array, searched: Any, x: Array, cost: Array, slope: Array, memory: Any
@@ -65,7 +65,7 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
         def grad_fn(params: Any, _: Any = None) -> Any:
             return jax.grad(value_fn)(params)
 
-        params, gradient = layout.tree(x), layout.tree(slope)
+        params, gradient = layout.trainable(x), layout.trainable(slope)
         optimiser = make(rate)
         if isinstance(optimiser, optax.GradientTransformation):
             optimiser = optax.with_extra_args_support(optimiser)
