@@ -314,6 +314,8 @@ class Descent:
             return same_gradient(reference.on(draw), self.stepped.on(draw), x)
         if self.finding is not None and self.finding.kind == Kind.MINIMUM:
             # The verdict has had the reference's gradient, so only the history is in question.
+            if math.isclose(self.last_cost, self.finding.local.cost, rel_tol=reference.eps**0.5):
+                return True
             return math.isnan(self.last_cost) or same_cost(reference, self._last_x, self.last_cost)
         return same_gradient(reference, self.stepped, x)
 
