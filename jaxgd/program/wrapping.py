@@ -209,7 +209,8 @@ def _converted(op: Op, value: Wide, old: np.dtype, program: Program) -> Any:
     new = op.params["new_dtype"]
     if new.kind not in "iu":
         return op(value.as_float())[0]
-    is_number = not program.avals[op.inputs[0]].ndim and program.avals[op.inputs[0]].weak_type
+    aval = program.avals[op.inputs[0]]
+    is_number = not aval.ndim and (aval.weak_type or op.inputs[0] in _watched_numbers(program))
     return value if is_number or new.itemsize >= old.itemsize else op(value.exact)[0]
 
 
@@ -222,9 +223,13 @@ def _numbers(op: Op, program: Program) -> list[int]:
     return [i for i in special.get(op.name, every) if _kind(program, op.inputs[i]) in "iu"]
 
 
+def _watched_numbers(program: Program) -> set[int]:
+    return {op.outputs[0] for op in program.ops if op.name == BARRIER}
+
+
 def _suspects(program: Program) -> set[int]:
     """The results of integer arithmetic, but for hashes, which are meant to wrap."""
-    numbers = {op.outputs[0] for op in program.ops if op.name == BARRIER}
+    numbers = _watched_numbers(program)
     found = {
         op.outputs[0]
         for op in program.ops

@@ -62,7 +62,7 @@ ARITHMETIC = ["({0} + {1})", "({0} - {1})", "({0} * {1})", "({0} / t)", "{0} ** 
 OTHERS = [
     *(f"jax.nn.{name}({{0}})" for name in ("relu", "sigmoid", "softplus", "gelu", "elu")),
     *(f"jax.scipy.special.{name}({POSITIVE})" for name in ("gammaln", "digamma", "erf", "erfc")),
-    "jax.scipy.special.xlogy(mask, 0.5 + {0} ** 2)",
+    "jax.scipy.special.xlogy(1.0 * mask, 0.5 + {0} ** 2)",
     "jax.scipy.special.log_ndtr({0})",
     "t ** jnp.tanh({0})",
     "with_jvp({0})",
@@ -111,7 +111,7 @@ NOT_FINITE = [
 ]
 INTEGERS = ["i", "(i - j)", "(i * j)", "jnp.abs(i - j)", "(i + j) // 3", "(-i)", "(i * 300)"]
 INTEGERS += ["i ** 2", "jnp.maximum(i - j, 0)", "(i - i.max())", "jnp.where(mask, i + j, j)"]
-INTEGERS += ["(i > j)", "(mask * i * 7)", "jnp.sum(mask)", "(i[::-1] + i)", "(i + j > 120)"]
+INTEGERS += ["(1 * (i > j))", "(mask * i * 7)", "jnp.sum(mask)", "(i[::-1] + i)", "(i + j > 120)"]
 OF_INTEGERS = [
     "a * {0} / 255",
     "jnp.sin({0}) * b",

@@ -96,7 +96,7 @@ def check_descent(case, reference):
         assert reference.is_ever_not_finite(case.start), case
         return False
     check_costs(run, reference)
-    for here, there in itertools.pairwise(points(run)):
+    for here, there in itertools.pairwise(points(run)[: None if run.status == "completed" else -1]):
         rounding = 2 * case.eps * np.abs(flat(there)).max() / rate
         reference.check((flat(here) - flat(there)) / rate, here, GRADIENT, rounding)
     return True

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import jaxgd
-from tests.inputs.support import seen, traced
+from tests.inputs.support import seen, traced, value
 
 BYTES = np.array([0, 51, 255], np.uint8)
 OTHER = np.array([200, 60, 3], np.uint8)
@@ -110,6 +110,13 @@ def test_traced_data_and_loops_do_not_wrap_either():
         lambda i: jax.lax.scan(lambda c, x: (c + x * x / 7, c), np.float64(0), i)[0], BYTES
     )
     assert total == approx(67_626 / 7, rel=1e-14)
+
+
+def test_a_large_factor_survives_beside_float32_parameters():
+    def cost(a, i):
+        return jnp.mean(a * (i * 300), where=i > 1)
+
+    assert value(cost, np.float32(1), np.int8([1, 2, 100])) == 15_300
 
 
 def test_what_leaves_a_loop_keeps_its_type():
