@@ -19,7 +19,7 @@ from jaxgd.results.table import Result
 from jaxgd.results.trees import PyTree
 
 # The gradient of each slice is padded to the whole vector's length. That of one split is not.
-MAX_SLICES = 8
+MAX_SLICES, MAX_PADDED = 8, 1000  # leaves, and numbers
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Layout:
     def leaves(self, x: Array) -> list[Array]:
         """Split a vector, or a stack of them, into leaves."""
         parts: Iterable[Array] = (x[..., a:b] for a, b in itertools.pairwise(self.offsets))
-        if len(self.shapes) > MAX_SLICES and isinstance(x, jax.core.Tracer):
+        most = MAX_SLICES if self.size <= MAX_PADDED else 1
+        if len(self.shapes) > most and isinstance(x, jax.core.Tracer):
             parts = jax.lax.split(x, list(map(math.prod, self.shapes)), x.ndim - 1)
         shaped = (part.reshape(x.shape[:-1] + shape) for part, shape in zip(parts, self.shapes))
         return [

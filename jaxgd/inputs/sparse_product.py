@@ -89,7 +89,9 @@ def _terms(matrix: Rows, dense: Array, positions: Array, ends: Array) -> Array:
 
 def _compiled(dense: Array, *parts: Array, longest: tuple[int, int]) -> Array:
     matrix = Rows(*parts[: len(Rows._fields)])
-    first, end = matrix.piece_starts[:-1], matrix.piece_starts[1:]
+    # Or XLA would lift the reading of the matrix out of a line search, and store it all again.
+    dense, starts = jax.lax.optimization_barrier((dense, matrix.piece_starts))
+    first, end = starts[:-1], starts[1:]
     total = jnp.zeros((len(matrix.starts) - 1, *dense.shape[1:]), dense.dtype)
     pieces = sum(_terms(matrix, dense, first + i, end) for i in range(min(PIECE, longest[0])))
     return total.at[matrix.piece_rows].add(

@@ -34,7 +34,7 @@ class Minibatches:
 
         Its means over the rows become the batch's, and its sums are scaled up to all rows.
         """
-        sums = row_sums(function, self.rows)
+        sums = row_sums(function.program, len(self.objective.layout.shapes), self.rows)
         batch = on_a_batch(function, sums, self.rows, self.size, key_position)
         return replace(self, objective=_on(self.objective, batch), position=len(function.data))
 
@@ -44,7 +44,7 @@ def in_batches(problem: Problem, size: int, key_position: int | None = None) -> 
     whole, arguments = problem.objective, problem.trace.arguments
     if not any(getattr(leaf, "shape", ()) for leaf in (*arguments.arrays, *arguments.leaves)):
         raise InputError("batch_size needs rows to draw from. Pass the data in args=.")
-    if not (sums := row_sums(whole.function)):
+    if not (sums := row_sums(whole.function.program, len(whole.layout.shapes))):
         raise InputError(
             "batch_size needs a cost that adds up over the rows of its data, with jnp.sum, "
             "jnp.mean or @, outside any loop. This one has no such sum, so no batch could stand "

@@ -18,12 +18,15 @@ def retraced(function: Traced, replacement: Callable[..., list[Any]], *more: Any
 
     The data keeps its positions.
     """
-    avals = [function.program.avals[slot] for slot in function.program.inputs]
-    shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    shapes = [shape_of_aval(function.program.avals[slot]) for slot in function.program.inputs]
     with usual_promotion():
         program, closed_over, _ = trace(replacement, *shapes, *more)
     plain = (a if isinstance(a, jax.Array) else np.asarray(a) for a in closed_over)
     return Traced((*function.data, *more, *plain), program)
+
+
+def shape_of_aval(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def at_line_of(op: Op) -> AbstractContextManager[None]:

@@ -20,9 +20,10 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.program.axes import DRAWS, WHOLE, Form, with_size
 from jaxgd.program.degree import degree
 from jaxgd.program.program import Op, Program, Traced, upstream
-from jaxgd.program.retrace import fixed_values, retraced
+from jaxgd.program.retrace import fixed_values, retraced, shape_of_aval
 from jaxgd.program.selection import Part, Rule, Selection, rule_for
 from jaxgd.program.source import line_of
+from jaxgd.runtime.cache import MAX_COMPILED
 
 ROWS, PARAMETERS = "rows", "parameters"
 
@@ -36,15 +37,14 @@ class Sum(NamedTuple):
     origins: set[str]
 
 
-def row_sums(function: Traced, rows: int | None = None) -> list[Sum]:
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def row_sums(program: Program, leaves: int, rows: int | None = None) -> list[Sum]:
     """The sums over the rows of the data that depend on the parameters, last first.
 
     The rows are the longest leading axis of any data that is summed over. An axis that the
     parameters have too counts only if there is no other, since it is usually a penalty's.
     """
-    program = function.program
-    params = program.inputs[: len(program.inputs) - len(function.data)]
-    varying, origins = program.downstream(params), _origins(program, len(params))
+    varying, origins = program.downstream(program.inputs[:leaves]), _origins(program, leaves)
     sums = []
     for op in reversed(program.ops):
         for forms in () if varying.isdisjoint(op.inputs) else _summed_axes(op):
@@ -142,37 +142,58 @@ def on_a_batch(
     `key` is the position in the data of a random key that is new at each step, if there is one.
     """
     program = function.program
-    first = len(program.inputs) - len(function.data)
-    fresh = set() if key is None else program.downstream([program.inputs[first + key]])
-    moving = program.downstream(program.inputs[:first]) | fresh
-    own: dict[Part, Rule] = {
-        (one.op.outputs[0], WHOLE): Rule(one.forms, functools.partial(_scaled, one))
-        for one in _outermost(program, sums)
-    }
-    own |= _fresh_draws(program, fresh) | _picks_by_row(function, moving, rows)
+    leaves = len(program.inputs) - len(function.data)
+    moving = program.inputs[:leaves] + (() if key is None else (program.inputs[leaves + key],))
+    summed = tuple((one.op.outputs[0], *one.forms) for one in _outermost(program, sums))
+    picks = _picks_by_row(function, program.downstream(moving), rows)
+    batch, fixed = _batch_program(program, leaves, moving, summed, picks, rows, size)
+    known = fixed_values(function, fixed)
+    data = *function.data, np.zeros(size, np.int32), *map(known.get, fixed), *batch.data
+    return Traced(data, batch.program)
+
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def _batch_program(
+    program: Program,
+    leaves: int,
+    inputs: tuple[int, ...],
+    summed: tuple[tuple[Any, ...], ...],
+    picks: tuple[int, ...],
+    rows: int,
+    size: int,
+) -> tuple[Traced, list[int]]:
+    """After the rows' numbers it takes the slots that are returned. `inputs` vary by step."""
+    moving, made_by = program.downstream(inputs), {s: op for op in program.ops for s in op.outputs}
+    own: dict[Part, Rule] = _fresh_draws(program, program.downstream(inputs[leaves:]))
+    for slot, *forms in summed:
+        own[slot, WHOLE] = Rule(forms, functools.partial(_scaled, made_by[slot], rows))
+    own |= {(slot, 0): Rule([0, 0], functools.partial(_pick, made_by[slot])) for slot in picks}
     wanted = [(s, 0 if program.avals[s].shape[:1] == (rows,) else WHOLE) for s in program.outputs]
-    # What the data alone decides, and is needed whole, is computed now and not at each step.
+    # What the data alone decides, and is needed whole, is computed once and not at each step.
     steps = Selection(program, wanted, own).steps
     whole = [s for op, forms, _ in steps for s, form in zip(op.outputs, forms) if form is WHOLE]
-    fixed = frozenset(s for s in whole if s not in moving and _is_numbers(program.avals[s]))
-    fixed -= {slot for op in program.ops if len(op.outputs) > 1 for slot in op.outputs}
-    selection = Selection(program, wanted, own, fixed)
-    known = fixed_values(function, fixed.intersection(selection.needed))
+    given = frozenset(s for s in whole if s not in moving and _is_numbers(program.avals[s]))
+    given -= {slot for op in program.ops if len(op.outputs) > 1 for slot in op.outputs}
+    selection = Selection(program, wanted, own, given)
+    fixed = sorted(given.intersection(selection.needed))
 
-    def estimate(*inputs: Array) -> list[Array]:
-        values = dict(zip(program.inputs, inputs)) | known
-        return selection.run(inputs[-1], {(slot, WHOLE): value for slot, value in values.items()})
+    def estimate(*arrays: Array) -> list[Array]:
+        count = len(program.inputs)
+        pairs = *zip(program.inputs, arrays), *zip(fixed, arrays[count + 1 :])
+        return selection.run(arrays[count], {(slot, WHOLE): value for slot, value in pairs})
 
-    return retraced(function, estimate, np.zeros(size, np.int32))
+    more = np.zeros(size, np.int32), *(shape_of_aval(program.avals[slot]) for slot in fixed)
+    batch = retraced(Traced((), program), estimate, *more)
+    return replace(batch, data=batch.data[len(more) :]), fixed
 
 
 def _is_numbers(aval: Any) -> bool:
     return isinstance(aval.dtype, np.dtype)
 
 
-def _scaled(one: Sum, rows: Array, *inputs: Array) -> list[Array]:
-    (total,) = one.op(*inputs)
-    scaled = total * (one.length / len(rows))
+def _scaled(op: Op, length: int, rows: Array, *inputs: Array) -> list[Array]:
+    (total,) = op(*inputs)
+    scaled = total * (length / len(rows))
     return [scaled if scaled.dtype == total.dtype else scaled.round().astype(total.dtype)]
 
 
@@ -192,7 +213,7 @@ def _fresh_draws(program: Program, fresh: set[int]) -> dict[Part, Rule]:
     }
 
 
-def _picks_by_row(function: Traced, moving: set[int], rows: int) -> dict[Part, Rule]:
+def _picks_by_row(function: Traced, moving: set[int], rows: int) -> tuple[int, ...]:
     """`scores[arange(n), labels]` reads only row i for its entry i, as its indices' values show."""
     program = function.program
 
@@ -207,14 +228,12 @@ def _picks_by_row(function: Traced, moving: set[int], rows: int) -> dict[Part, R
         is_simple = indices.ndim == 2 and 0 not in numbers.offset_dims and is_by_rows
         return is_simple and values.shape[0] == indices.shape[0] == rows
 
-    def pick(op: Op, chosen: Array, values: Array, indices: Array) -> list[Array]:
-        counted = jnp.arange(len(chosen), dtype=indices.dtype)[:, None]
-        return op(values, jnp.concatenate([counted, indices[:, 1:]], 1))
-
     ops = list(filter(is_candidate, program.ops))
     known = fixed_values(function, [op.inputs[1] for op in ops])
-    return {
-        (op.outputs[0], 0): Rule([0, 0], functools.partial(pick, op))
-        for op in ops
-        if np.array_equal(column := known[op.inputs[1]][:, 0], np.arange(len(column)))
-    }
+    counted = np.arange(rows)
+    return tuple(op.outputs[0] for op in ops if (known[op.inputs[1]][:, 0] == counted).all())
+
+
+def _pick(op: Op, chosen: Array, values: Array, indices: Array) -> list[Array]:
+    counted = jnp.arange(len(chosen), dtype=indices.dtype)[:, None]
+    return op(values, jnp.concatenate([counted, indices[:, 1:]], 1))
