@@ -1,4 +1,4 @@
-"""Refuses state that a model changes as it runs, such as batch statistics. No step would keep it."""
+"""Refuses state that a model changes as it runs, such as batch statistics."""
 
 import contextlib
 from collections.abc import Iterator

@@ -60,13 +60,15 @@ def _of_equinox(module: Any) -> Parts:
     is_plain = not any(map(equinox.is_inexact_array, jax.tree.leaves(module)))
     is_plain &= not type(module).__module__.startswith("equinox.")
     chosen = (lambda leaf: type(leaf) is float) if is_plain else equinox.is_inexact_array
-    return Parts(*equinox.partition(module, chosen), equinox.combine)
+    params, rest = equinox.partition(module, chosen)
+    return Parts(params, rest, equinox.combine)
 
 
 def _of_nnx(module: Any) -> Parts:
     nnx = sys.modules["flax.nnx"]
     if isinstance(module, nnx.State):
-        return Parts(*nnx.split_state(module, nnx.Param, ...), nnx.merge_state)
+        params, rest = nnx.split_state(module, nnx.Param, ...)
+        return Parts(params, rest, nnx.merge_state)
     graph, params, rest = nnx.split(module, nnx.Param, ...)  # which keeps tied weights tied
     return Parts(params, rest, nnx.merge, (graph,))
 
