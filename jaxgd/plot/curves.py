@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from jaxgd.errors import InputError
 from jaxgd.plot import canvas, thinning, tracks
-from jaxgd.results import Run, trees
+from jaxgd.results import trees
 
 EARLY = 0.04  # of the step axis: a change made within it looks like a wall
 FEW_STEPS = 100  # up to which a linear axis shows each step
@@ -44,47 +44,69 @@ def history(runs: Any, ax: Axes | None = None) -> Axes:
     styled = tracks.style_runs(ax, labelled, runs)
     curves = [_curve(*tracks.cost_series(run), style) for run, style in styled]
     framed = _in_frame(curves, [run.status not in tracks.BLOWN_UP for run, _ in styled])
-    for curve, part in zip(curves, framed):
-        # Unlike plot, add_artist leaves the limits alone, so only the part in frame sets them.
-        ax.add_artist(Line2D(curve.steps, curve.values, **curve.style))
-        ax.update_datalim(np.column_stack([part.steps, part.values]))
+    _draw(ax, curves, framed)
     ax.set_yscale(**_cost_scale(framed))
     _tick_costs(ax)
     ax.set_ylabel("cost")
     return _finish(ax, framed, is_own_figure)
 
 
-def parameters(run: Run, ax: Axes | None = None, *, names: Sequence[str] | None = None) -> Axes:
-    """Draw parameters against step: those in `names`, or the first twelve.
+def parameters(runs: Any, ax: Axes | None = None, *, names: Sequence[str] | None = None) -> Axes:
+    """Draw parameters against step, for runs given as for `history`.
 
-    Names are as the run prints them, such as "b0" or "w[2, 0]".
+    `names` are as a run prints them, such as "b0" or "w[2, 0]". By default they are the first
+    twelve. With several runs, each has a colour, and each of at most four parameters a dash.
     """
-    canvas.require(run, Run, "plot.parameters takes one result of minimize")
-    left_out = 0
+    labelled = tracks.read_runs(runs)
+    first, is_several = labelled[0][1], len(labelled) > 1
+    most, left_out = len(canvas.DASHES) if is_several else canvas.MAX_LISTED, 0
     if names is None:
-        first = itertools.islice(trees.entries(run.params), canvas.MAX_LISTED)
-        names = [name for name, _ in first]
-        left_out = trees.size(run.params) - len(names)
+        names = [name for name, _ in itertools.islice(trees.entries(first.params), most)]
+        left_out = trees.size(first.params) - len(names)
     names = [names] if isinstance(names, str) else list(names)
     if not names:
         raise InputError("names is empty. Leave it out to draw the first parameters.")
-    steps, series = tracks.param_series(run, names)
-    curves = [
-        _curve(steps, values, {**canvas.line_style(index), "label": canvas.plain(name)})
-        for index, (name, values) in enumerate(zip(names, series))
-    ]
+    if is_several and len(names) > most:
+        raise InputError(f"For several runs, give at most {most} names, to tell their lines apart.")
+    series = [tracks.param_series(run, names) for _, run in labelled]
     is_own_figure, ax = ax is None, canvas.axes_for(ax)
-    for curve in curves:
-        ax.plot(curve.steps, curve.values, **curve.style)
+    if is_several:
+        styles = _by_run_and_name(tracks.style_runs(ax, labelled, runs), names)
+    else:
+        styles = [[canvas.line_style(i) | {"label": canvas.plain(n)} for i, n in enumerate(names)]]
+    by_run = [
+        [_curve(steps, *pair) for pair in zip(values, own)]
+        for (steps, values), own in zip(series, styles)
+    ]
+    is_sound = [run.status not in tracks.BLOWN_UP for _, run in labelled]
+    shown = [c for own, ok in zip(by_run, is_sound) if ok or not any(is_sound) for c in own]
+    _draw(ax, list(itertools.chain(*by_run)), shown)
+    for name, dash in zip(names, canvas.DASHES) if is_several and names[1:] else ():
+        ax.plot([], [], color=canvas.GREY, linestyle=dash, label=canvas.plain(name))
     if left_out:
         canvas.note(ax, f"({left_out:,} more)")
-    sizes = [np.abs(_finite([curve])).max(initial=0) for curve in curves]
-    if run.status in tracks.BLOWN_UP:
-        sizes += [curve.values[0] for curve in curves]
-    if len(curves) <= len(canvas.COLOURS):  # among more, a small one is no cause to bend the axis
-        ax.set_yscale(**canvas.signed_scale(_finite(curves), canvas.least_size(sizes)))
+    sizes = [np.abs(_finite(shown[i :: len(names)])).max(initial=0) for i in range(len(names))]
+    if not any(is_sound):
+        sizes += [curve.values[0] for curve in shown]
+    if len(names) <= len(canvas.COLOURS):  # among more, a small one is no cause to bend the axis
+        ax.set_yscale(**canvas.signed_scale(_finite(shown), canvas.least_size(sizes)))
     ax.set_ylabel(canvas.plain(names[0]) if len(names) == 1 else "value")
-    return _finish(ax, curves, is_own_figure)
+    return _finish(ax, shown, is_own_figure)
+
+
+def _by_run_and_name(styled: list[tracks.Track], names: list[str]) -> list[list[dict[str, Any]]]:
+    """Only a run's first line is in the legend."""
+    others: Any = [{"linestyle": dash, "label": None, "gid": None} for dash in canvas.DASHES[1:]]
+    first = {"linestyle": canvas.DASHES[0]} if names[1:] else {}
+    return [[style | own for own in [first, *others]] for _, style in styled]
+
+
+def _draw(ax: Axes, curves: list[Curve], framed: list[Curve]) -> None:
+    """Only what is `framed` sets the limits, since add_artist, unlike plot, leaves them alone."""
+    for curve in curves:
+        ax.add_artist(Line2D(curve.steps, curve.values, **curve.style))
+    for curve in framed:
+        ax.update_datalim(np.column_stack([curve.steps, curve.values]))
 
 
 def _curve(steps: np.ndarray, values: np.ndarray, style: dict[str, Any]) -> Curve:

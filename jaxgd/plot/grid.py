@@ -17,11 +17,15 @@ MIN_GAP = 0.02  # of a level's height above the lowest; closer levels only outli
 
 
 class View(NamedTuple):
-    """`costs` over the rising `values` of `names`, at their lowest over the axes `hidden`."""
+    """`costs` over the rising `values` of `names`, at their lowest over the axes `hidden`.
+
+    That is the lowest that the constraints allow, except where they have `ruled_out` all.
+    """
 
     names: list[str]
     values: list[np.ndarray]
     costs: np.ndarray
+    ruled_out: np.ndarray
     best: list[float]
     hidden: list[str]
 
@@ -36,7 +40,10 @@ class View(NamedTuple):
     def select(self, kept: list[np.ndarray]) -> "View":
         """The view at these indices along each axis."""
         values = [axis[indices] for axis, indices in zip(self.values, kept)]
-        return self._replace(values=values, costs=self.costs[np.ix_(*kept)])
+        cells = np.ix_(*kept)
+        return self._replace(
+            values=values, costs=self.costs[cells], ruled_out=self.ruled_out[cells]
+        )
 
 
 def view_of(surface: Surface, axes: Any) -> View:
@@ -47,14 +54,20 @@ def view_of(surface: Surface, axes: Any) -> View:
     names = _read_names(axes, varied)
     others = tuple(i for i, name in enumerate(every) if name not in names)
     costs = np.fmin.reduce(surface.costs, others) if others else surface.costs
+    ruled_out = np.broadcast_to(False, costs.shape)
+    if (feasible := getattr(surface, "feasible", None)) is not None:
+        ruled_out = ~feasible.any(others)
+        allowed = np.fmin.reduce(surface.costs, others, where=feasible, initial=np.nan)
+        costs = np.where(ruled_out, costs, allowed)
     if names != [name for name in every if name in names]:
-        costs = costs.T
+        costs, ruled_out = costs.T, ruled_out.T
     values = [surface.axes[name] for name in names]
     best = [float(surface.axes[name][surface.index[every.index(name)]]) for name in names]
-    view = View(names, values, costs, best, [name for name in varied if name not in names])
+    hidden = [name for name in varied if name not in names]
+    view = View(names, values, costs, ruled_out, best, hidden)
     view = view.select([np.unique(axis, return_index=True)[1] for axis in values])
     if len(names) == 1:
-        view = view.select([thinning.outline(view.costs)])
+        view = view.select([thinning.outline(view.costs, view.ruled_out)])
     else:
         view = view.coarser(MAX_SIDE)
     return view._replace(costs=tracks.drawable(view.costs))

@@ -18,6 +18,7 @@ KINDS = ("contour", "3d")
 MAX_FACETS = 80  # along a side; matplotlib sorts and paints each facet by itself
 MAX_DOTS = 60  # steps of a path that can be told apart
 HALO = [patheffects.withStroke(linewidth=3.4, foreground="white")]  # shows on any shade
+RULED_OUT, VEIL = "ruled out", (0.85, 0.85, 0.85, 0.75)
 STAR: dict[str, Any] = {"marker": "*", "ms": 16, "mfc": "white", "mec": "black", "ls": "none"}
 
 
@@ -38,7 +39,7 @@ def surface(
             point shows the lowest cost over the parameters that are left out.
 
     Colours change fastest near the minimum, so read them from the bar. Hatching marks costs that
-    are not finite.
+    are not finite, and a pale veil what the grid's constraints rule out.
 
     >>> import jaxgd
     >>> costs = jaxgd.grid_search(lambda p: p["a"] ** 2 + p["b"], {"a": range(5), "b": [1, 2]})
@@ -80,9 +81,15 @@ def _path(run: Run, names: list[str]) -> np.ndarray:
     return tracks.drawable(np.array([*(values[kept] for values in series), costs]))
 
 
+def path_style(style: dict[str, Any]) -> dict[str, Any]:
+    """A run's `style`, made to show on the shades of a surface."""
+    if "alpha" in style:
+        return style | {"alpha": 0.9, "zorder": 2.5}
+    return {"linewidth": 2, "path_effects": HALO, "zorder": 3} | style
+
+
 def _draw_path(ax: Axes, path: np.ndarray, run: Run, style: dict[str, Any]) -> None:
-    style = {"linewidth": 2, "marker": "." if path.shape[1] <= MAX_DOTS else "", **style}
-    ax.plot(*path, **style, path_effects=HALO, zorder=3)
+    ax.plot(*path, marker="." if path.shape[1] <= MAX_DOTS else "", **path_style(style))
     ax.plot(*path[:, :1], "o", mfc="white", mec=style["color"], mew=1.5, zorder=5)
     if run.status not in tracks.BLOWN_UP:
         ax.plot(*path[:, -1:], "s", ms=5, color=style["color"], mec="white", zorder=5)
@@ -119,6 +126,11 @@ def _contours(ax: Axes, view: grid.View) -> None:
         behind.set(facecolor="none", edgecolor=canvas.GREY, linewidth=0, label="not finite")
         ax.add_patch(behind)
     ax.contourf(*view.values, view.costs.T, levels, **shades)
+    if view.ruled_out.any():
+        ax.contourf(*view.values, view.ruled_out.T, [0.5, 1.5], colors=[VEIL], zorder=1.5)
+        if not view.ruled_out.all():
+            ax.contour(*view.values, view.ruled_out.T, [0.5], colors="black", linewidths=0.8)
+        ax.fill([], [], facecolor=VEIL, edgecolor="black", label=RULED_OUT)
     _frame(ax, view)
 
 
@@ -128,6 +140,9 @@ def _profile(ax: Axes, view: grid.View) -> None:
     if finite.size and finite.min() > 0 and finite.max() > canvas.WIDE * np.median(finite):
         ax.set_yscale("log")
     ax.set(ylabel="cost", ylim=ax.get_ylim())
+    if view.ruled_out.any():
+        band: Any = {"transform": ax.get_xaxis_transform(), "color": VEIL, "label": RULED_OUT}
+        ax.fill_between(view.values[0], 0, view.ruled_out, step="mid", linewidth=0, **band)
     _frame(ax, view)
 
 
@@ -146,6 +161,11 @@ def _relief(ax: Any, view: grid.View, paths: list[np.ndarray]) -> list[np.ndarra
         values.append(np.log10(axis) if is_log else axis)
         ax.set(**{f"{letter}label": canvas.plain(label)})
     mesh = np.meshgrid(*values, indexing="ij")
+    if coarse.ruled_out.any():
+        colours = shades["cmap"](shades["norm"](np.nan_to_num(coarse.costs)))
+        colours[coarse.ruled_out] += VEIL[-1] * ((*VEIL[:3], 1) - colours[coarse.ruled_out])
+        shades = {"facecolors": colours, "shade": False}
+        ax.plot([], [], "s", color=VEIL, label=RULED_OUT)
     ax.plot_surface(*mesh, coarse.costs, rstride=1, cstride=1, antialiased=False, **shades)
     ax.computed_zorder = False  # or the surface would hide the paths that lie on it
     for axis in (ax.xaxis, ax.yaxis, ax.zaxis):

@@ -4,7 +4,7 @@ import base64
 import pathlib
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -40,7 +40,7 @@ class Movie(FuncAnimation):
 
 
 def animate(
-    run: Run,
+    runs: Any,
     surface: Surface,
     ax: Any = None,
     *,
@@ -50,21 +50,20 @@ def animate(
     axes: Any = None,
     frames: int = 40,
 ) -> Movie:
-    """Animate `model(x, **params)` along `run`, beside the run's path over `surface`.
+    """Animate `model(x, **params)` along `runs`, beside their paths over `surface`.
 
+    `runs` are given as for `history`, and move step for step. One that has ended stays put.
     Returns a `FuncAnimation`, with its `figure`. It plays in a notebook, and
     `save("descent.gif", writer="pillow")` writes a file. `ax` is a pair, and `axes` is as for
     `surface`. There are at most `frames` frames, closest where the parameters move fastest.
     """
-    canvas.require(run, Run, "plot.animate takes one result of minimize")
+    labelled = tracks.read_runs(runs)
     canvas.require(frames, int | np.integer, "frames must be a whole number")
     if frames < 2:
         raise InputError(f"frames must be at least 2, for the start and the end, not {frames}.")
     view = grid.view_of(surface, axes)
-    steps, series = tracks.param_series(run, view.names)
-    costs = np.interp(steps, *tracks.cost_series(run))
-    path = [*series, costs][:2]
-    last = prediction.of_model(model, run.params, x, y)
+    trails = [_trail(run, view) for _, run in labelled]
+    last = prediction.of_model(model, labelled[0][1].params, x, y)
     if (predictor := last.predictor()) is None:
         raise InputError("plot.animate draws a curve, so x must have one value for each of y.")
     name, along = predictor
@@ -73,26 +72,47 @@ def animate(
     fitted.scatter(left, along, last.y)
     left.set(xlabel=canvas.plain(name), ylabel="y", xlim=left.get_xlim(), ylim=left.get_ylim())
     landscape.surface(surface, ax=right, axes=axes)
-    (line,) = left.plot([], [], color=canvas.RED, linewidth=2)
-    (trail,) = right.plot([], [], color=canvas.RED, linewidth=2, path_effects=landscape.HALO)
-    (head,) = right.plot([], [], "o", color=canvas.RED, markeredgecolor="white", zorder=5)
-    kept = thinning.outline(*series)
+    styles = [style for _, style in tracks.style_runs(right, labelled, runs)]
+    lines = []
+    for style in map(landscape.path_style, styles):
+        (line,) = left.plot([], [], color=style["color"], linewidth=2)
+        (path,) = right.plot([], [], **style)
+        (head,) = right.plot([], [], "o", color=style["color"], mec="white", zorder=5)
+        lines.append((line, path, head))
+    canvas.legend(right)
 
-    def draw(index: int) -> None:
-        with np.errstate(over="ignore", invalid="ignore"):  # the run may be diverging
-            now = prediction.of_model(model, _params_at(run, index), last.x, last.y)
-            points, values, _ = now.curve(along)
-        line.set_data(points, tracks.drawable(values))
-        so_far = np.append(kept[kept < index], index)
-        trail.set_data(*(tracks.drawable(row[so_far]) for row in path))
-        head.set_data(*(tracks.drawable(row[[index]]) for row in path))
-        left.set_title(f"step {steps[index]:,}, cost {costs[index]:.5g}")
+    def draw(step: int) -> None:
+        for (_, run), trail, (line, path, head) in zip(labelled, trails, lines):
+            index = int(np.searchsorted(trail.steps, step, "right")) - 1
+            with np.errstate(over="ignore", invalid="ignore"):  # the run may be diverging
+                now = prediction.of_model(model, _params_at(run, index), last.x, last.y)
+                points, values, _ = now.curve(along)
+            line.set_data(points, tracks.drawable(values))
+            path.set_data(*trail.rows[:2, np.append(trail.kept[trail.kept < index], index)])
+            head.set_data(*trail.rows[:2, [index]])
+        cost = "" if trails[1:] else f", cost {trail.rows[-1, index]:.5g}"
+        left.set_title(f"step {step:,}{cost}")
 
-    draw(int(kept[-1]))
+    moments = _moments(view, trails, frames)
+    draw(moments[-1])
     figure: Any = left.figure.figure
     if ax is None:
         _hold_still(figure, right)
-    return Movie(figure, draw, _moments(view, series, kept, frames))
+    return Movie(figure, draw, moments)
+
+
+class _Trail(NamedTuple):
+    """`rows` has one for each parameter in view, and one for the cost. `kept` outline them."""
+
+    steps: np.ndarray
+    rows: np.ndarray
+    kept: np.ndarray
+
+
+def _trail(run: Run, view: grid.View) -> _Trail:
+    steps, series = tracks.param_series(run, view.names)
+    costs = np.interp(steps, *tracks.cost_series(run))
+    return _Trail(steps, tracks.drawable(np.array([*series, costs])), thinning.outline(*series))
 
 
 def _panels(ax: Any) -> Any:
@@ -117,14 +137,19 @@ def _params_at(run: Run, index: int) -> Any:
     return treedef.unflatten([leaf[index] for leaf in leaves])
 
 
-def _moments(view: grid.View, series: list[np.ndarray], kept: np.ndarray, frames: int) -> list[int]:
-    """The indices to show, evenly spread in a blend of log time and distance over the grid."""
-    if len(kept) <= frames:
-        return kept.tolist()
-    places = [
-        np.clip(np.nan_to_num(values[kept]), axis[0], axis[-1]) / np.ptp(axis)
-        for values, axis in zip(series, view.values)
-    ]
-    distance = np.append(0, np.linalg.norm(np.diff(places), axis=0).cumsum())
-    progress = distance / (distance[-1] or 1) + np.log1p(kept) / np.log1p(kept[-1])
-    return kept[np.unique(np.searchsorted(progress, np.linspace(0, progress[-1], frames)))].tolist()
+def _moments(view: grid.View, trails: list[_Trail], frames: int) -> list[int]:
+    """The steps to show, evenly spread in a blend of log time and distance over the grid."""
+    steps = np.unique(np.concatenate([trail.steps[trail.kept] for trail in trails]))
+    if len(steps) <= frames:
+        return steps.tolist()
+    progress = np.log1p(steps) / np.log1p(steps[-1])
+    for trail in trails:
+        places = [
+            np.clip(np.nan_to_num(values), axis[0], axis[-1]) / np.ptp(axis)
+            for values, axis in zip(trail.rows[:, trail.kept], view.values)
+        ]
+        distance = np.append(0, np.linalg.norm(np.diff(places), axis=0).cumsum())
+        share = distance / (distance[-1] or 1) / len(trails)
+        progress += np.interp(steps, trail.steps[trail.kept], share)
+    chosen = np.searchsorted(progress, np.linspace(0, progress[-1], frames))
+    return steps[np.unique(chosen)].tolist()

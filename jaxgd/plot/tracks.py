@@ -15,6 +15,9 @@ from jaxgd.results import Run, Status, Sweep, trees
 
 BLOWN_UP = (Status.DIVERGED, Status.NOT_FINITE, Status.UNBOUNDED)
 LARGEST = 1e100  # matplotlib's margins and ticks overflow well before float64 does
+# A cost is noisy if it rises, by more than rounding, in this share of more than so many steps.
+NOISY_SHARE, NOISY_FROM, ROUNDING = 0.2, 50, 1e-5
+BEHIND = {"linewidth": 0.8, "alpha": 0.55, "zorder": 1.9}  # other lines are at 2 or more
 
 
 class Track(NamedTuple):
@@ -27,12 +30,14 @@ def read_runs(runs: Any) -> list[tuple[str, Run]]:
     wanted = "runs must be a run, a list of runs, a dict of runs by label or a sweep"
     canvas.require(runs, Run | Sweep | Mapping | list | tuple, wanted)
     if isinstance(runs, Run):
-        return [("", runs)]
+        runs = {"": runs}
     members = list(runs.values() if isinstance(runs, Mapping) else runs)
     if not members:
         raise InputError("runs is empty, so there is nothing to draw.")
     for run in members:
         canvas.require(run, Run, "Each of runs must be a result of minimize")
+        if run.steps and not len(run.history.cost):
+            raise InputError("A run made with history=False has no steps to draw.")
     if isinstance(runs, Sweep):
         labels = [f"rate {rate:.4g}" for rate in runs.learning_rates]
     elif isinstance(runs, Mapping):
@@ -65,8 +70,17 @@ def style_runs(ax: Axes, labelled: list[tuple[str, Run]], source: Any) -> list[T
         if index >= canvas.MAX_LISTED:
             rest = f"{len(labelled) - index:,} more" if index == canvas.MAX_LISTED else None
             style |= {"color": canvas.GREY, "linestyle": "-", "linewidth": 0.6, "label": rest}
-        tracks.append(Track(run, style))
+        is_behind = len(labelled) + taken > 1 and _is_noisy(run)
+        tracks.append(Track(run, BEHIND | style if is_behind else style))
     return tracks
+
+
+def _is_noisy(run: Run) -> bool:
+    costs = drawable(run.history.cost)
+    if len(costs) <= NOISY_FROM or run.status in BLOWN_UP:
+        return False
+    least = ROUNDING * (np.abs(costs[1:]) + ROUNDING * abs(costs[0]))
+    return bool(np.mean(np.diff(costs) > least) > NOISY_SHARE)
 
 
 def _by_rate(ax: Axes, sweep: Sweep) -> list[Track]:

@@ -91,3 +91,28 @@ def test_many_parameters_are_counted_and_can_be_chosen():
     run = descend(lambda p: (p["w"] ** 2).sum(), {"w": np.arange(20.0).reshape(4, 5)}, 0.25, 2)
     assert legend_of(plot.parameters(run))[-1] == "(8 more)"
     assert plot.parameters(run, names=["w[3, 1]"]).lines[0].get_ydata().tolist() == [16, 8, 4]
+
+
+def test_the_parameters_of_several_runs_have_a_colour_for_each_and_a_dash_for_each_name(sweep):
+    ax = drawn(plot.parameters(sweep))
+    assert legend_of(ax) == ["rate 1e-05", "rate 0.0005", "rate 0.001 (diverged)", "b0", "b1"]
+    b0, b1 = ax.lines[2:4]
+    assert b0.get_color() == b1.get_color() != ax.lines[0].get_color()
+    assert (b0.get_linestyle(), b1.get_linestyle()) == ("-", "--")
+    assert [b0.get_ydata()[-1], b1.get_ydata()[-1]] == pytest.approx([-49.919383, 1.9677347])
+    assert 0 < height(ax, -49.9) < 0.1  # the run that diverged does not flatten the others
+
+
+@pytest.mark.parametrize("kind", ["history", "parameters", "surface"])
+def test_a_noisy_run_is_drawn_behind_the_rest(kind, run, surface):
+    noise = np.random.default_rng(0).uniform(0.5, 1.5, run.steps)
+    runs = {"smooth": run, "noisy": with_costs(run, run.history.cost * noise)}
+    ax = plot.surface(surface, runs) if kind == "surface" else getattr(plot, kind)(runs)
+    smooth, noisy = (labelled(ax, label) for label in runs)
+    assert noisy.get_zorder() < smooth.get_zorder()
+    assert noisy.get_linewidth() < smooth.get_linewidth()
+
+
+def test_a_run_without_history_is_refused():
+    with pytest.raises(jaxgd.InputError, match="history=False"):
+        plot.history(jaxgd.minimize(lambda p: (p - 1) ** 2, 0, history=False))
