@@ -30,6 +30,7 @@ def fit(
     absolute_sigma: bool = False,
     noise: str | None = None,
     bounds: Any = None,
+    constraints: Any = None,
     loss: str | None = None,
     loss_scale: float | None = None,
     missing: str = "raise",
@@ -49,6 +50,7 @@ def fit(
             are scaled to the scatter about the fit, as in SciPy.
         noise: "poisson" if `y` are counts, whose means the model gives.
         bounds: (low, high) pairs, as for `minimize`. Equal ends fix a parameter.
+        constraints: As for `minimize`. Errors and degrees of freedom respect those that bind.
         loss: "huber", "soft_l1" or "cauchy", which give outliers less weight.
         loss_scale: The residual, over sigma, at which that begins. By default it is estimated.
         missing: "drop" leaves out rows with NaN or masked values, which are otherwise refused.
@@ -59,8 +61,13 @@ def fit(
     0.693147
     """
     refuse_tracers("fit", [x, y, start])
-    options = Options(bounds, noise, absolute_sigma, loss, loss_scale, missing, progress, device)
+    options = Options(bounds, noise, absolute_sigma, loss, loss_scale, missing, progress, device, constraints)
     if by is not None:
+        if constraints:
+            raise InputError(
+                "constraints= does not go with by=. Use bounds=, or write the model in parameters "
+                "that meet the constraint."
+            )
         table = read_long_table(x, y, sigma, by, options, sigma_x)
         read, starts = starts_by_label(model, start, bounds, table.groups)
         return converged(fit_groups(read, starts, table, shared, options))

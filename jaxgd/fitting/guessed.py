@@ -53,7 +53,8 @@ def solve_guessed(
 
     weighed = data.weighed()
     total, size = float(data.noise.total(weighed)), problem.start.size
-    first = solved_from(problem.start) if is_robust else solve_if_plain(objective, problem.start)
+    is_plain = not is_robust and objective.constraints is None
+    first = solved_from(problem.start) if not is_plain else solve_if_plain(objective, problem.start)
     is_aliased = first is not None and _phase(objective, first) > np.pi * weighed.points
     if first is not None and first.status == Status.CONVERGED and not is_aliased:
         residuals = objective.residuals(first.finding.x)

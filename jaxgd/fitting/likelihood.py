@@ -8,12 +8,17 @@ import numpy as np
 
 from jaxgd.descent.request import judged
 from jaxgd.errors import InputError, InputTypeError
+from jaxgd.fitting.binding import kept_inside, restricted
+from jaxgd.problem.merit import merit
+from jaxgd.problem.problem import Problem
+from jaxgd.verdict.local import Local
+from jaxgd.verdict.standing import Standing, standing
 from jaxgd.fitting.blocks import blocks
 from jaxgd.fitting.lockstep import Points, Stack
 from jaxgd.fitting.options import MAX_PARAMETERS
 from jaxgd.fitting.profile import Landscape
 from jaxgd.fitting.scaling import refuse_scaled
-from jaxgd.fitting.spread import on_bound, released_errors, spread_of
+from jaxgd.fitting.spread import on_bound, released_by, spread_of
 from jaxgd.inputs.arrays import positive_number
 from jaxgd.problem.objective import Objective
 from jaxgd.results import Estimate, Run, Status
@@ -49,16 +54,12 @@ def uncertainty(run: Run, errordef: float | None = None) -> Estimate:
     if problem.layout.size > MAX_PARAMETERS:
         raise InputError(f"A covariance is limited to {MAX_PARAMETERS:,} parameters.")
     objective, x = judged(problem), problem.start
-    finding = examine(objective, x, run.checkpoint.run_state.start, dense=MAX_PARAMETERS)
-    if finding.cause == Cause.RULE:
-        raise InputError(f"The gradient gives no errors. {about_cause(objective, finding)}")
-    if finding.at_kink:
-        raise InputError("The minimum lies at a kink, where curvature gives no errors.")
-    spread = spread_of(problem.layout, x, finding.local, objective.bounds)
+    local, hessian, stands = _model(problem, objective, run)
+    spread = spread_of(problem.layout, x, local, objective.bounds)
     spread = replace(spread, scatter=math.sqrt(2 * rise), refit=Refit(request, run.params))
     if objective.bounds is not None and on_bound(objective.bounds, x).any():
-        hessian = objective.derivatives(x)[2]
-        spread = replace(spread, released=released_errors(hessian, objective.bounds))
+        hessian = objective.derivatives(x)[2] if hessian is None else hessian
+        spread = replace(spread, released=released_by(hessian, objective, stands))
     if errordef is None:
         refuse_scaled(objective, x, spread.root)
         meaning = "the cost as a summed negative log-likelihood. For a chi-square, pass errordef=1"
@@ -66,6 +67,27 @@ def uncertainty(run: Run, errordef: float | None = None) -> Estimate:
         meaning = f"errordef={rise:g}"
     message = f"Errors are from the Hessian, with {meaning}.{spread.remark()}"
     return Estimate(**spread.fields(), converged=True, status=Status.CONVERGED, message=message)
+
+
+def _model(problem: Problem, objective: Objective, run: Run) -> tuple[Local, Any, Standing | None]:
+    """The cost's model at its minimum; and under constraints, the Lagrangian's Hessian and them."""
+    x, state, feasible = problem.start, run.checkpoint.run_state, objective.constraints
+    duals = None
+    if feasible is not None:
+        method = run.checkpoint.request.plan(problem, objective)[state.stage].method
+        duals = method.duals(state.position.state)
+    judge = objective if duals is None else merit(objective, duals.terms)
+    finding = examine(judge, x, state.start, dense=MAX_PARAMETERS)
+    if finding.cause == Cause.RULE:
+        raise InputError(f"The gradient gives no errors. {about_cause(objective, finding)}")
+    if finding.at_kink:
+        raise InputError("The minimum lies at a kink, where curvature gives no errors.")
+    if feasible is None or duals is None:
+        return finding.local, None, None
+    stands = standing(objective, x, duals)
+    hessian = objective.derivatives(x)[2] + feasible.hessian(x, stands.rows.weights * stands.binds)
+    local = restricted(run.cost, hessian, stands.gradients, finding.local.held, objective.eps)
+    return local, hessian, stands
 
 
 @dataclass(frozen=True)
@@ -76,8 +98,8 @@ class Refit:
     def landscape(self, x: np.ndarray) -> Landscape:
         objective = judged(self.request.traced(self.params))
         stack = Stack(objective, {})
-        landscape = Landscape(x, objective.bounds, objective.eps, stack.points)
-        if objective.work * len(x) < HEAVY_WORK:
+        landscape = Landscape(x, objective.bounds, objective.eps, kept_inside(stack.points, objective.constraints, x))
+        if objective.work * len(x) < HEAVY_WORK or objective.constraints is not None:
             return landscape
         hessian = objective.derivatives(x)[2]
 

@@ -31,12 +31,17 @@ class Observations:
     names: tuple[str | None, str | None] = (None, None)  # of the columns that x and y came as
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     picked: np.ndarray | None = None  # if x was left whole, a mask of the values that y holds
+    first_shape: tuple[int, ...] | None = None  # of y, if leaving points out has made it flat
     resident: Array | None = None  # y on the device where the user had it
 
     @property
     def shape(self) -> tuple[int, ...]:
         """That which the model's values must fill."""
         return self.y.shape if self.picked is None else self.picked.shape
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.first_shape or self.y.shape
 
     @property
     def sigma_x(self) -> np.ndarray | None:

@@ -20,6 +20,7 @@ class Options:
     missing: str = "raise"
     progress: bool | None = None
     device: Any = None
+    constraints: Any = None
     centred: bool = True  # whether R-squared compares with the mean, or with zero
 
     def __post_init__(self) -> None:

@@ -104,6 +104,7 @@ class Profiler:
                 lag, pulls = (values - targets[rows]) / widths[rows], slopes / widths[rows, :, None]
                 gradient = points.gradient + np.einsum("mk,mkp->mp", lag, pulls)
                 cost = points.cost + (lag * lag).sum(1) / 2
+                pulls = np.concatenate([points.curvature.pulls, pulls], 1)
                 return Points(xs, cost, gradient, points.curvature._replace(pulls=pulls))
 
             test = little_left(0, SETTLED * self.variance / 2, land.eps)

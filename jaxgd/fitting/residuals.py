@@ -20,6 +20,8 @@ from jaxgd.fitting.predictors import is_column
 from jaxgd.inputs.arrays import Array, is_table
 from jaxgd.inputs.data import numeric_columns
 from jaxgd.problem.bounds import Bounds
+from jaxgd.problem.constrained import feasible_set
+from jaxgd.problem.constraints import by_key
 from jaxgd.problem.problem import Problem, problem_from
 from jaxgd.program.chaining import chained, output_of
 from jaxgd.program.program import Program, trace
@@ -115,8 +117,17 @@ def least_squares(
     return problem if objective is problem.objective else replace(problem, objective=objective)
 
 
-def refuse_too_few(points: int, size: int, box: Bounds | None) -> None:
+def with_constraints(problem: Problem, model: Model, constraints: Any) -> Problem:
+    """Their functions get the parameters in the form that the user sees."""
+    if not (named := by_key(constraints)):
+        return problem
+    feasible = feasible_set(replace(problem.objective, layout=model.shown), named, problem.start)
+    return replace(problem, objective=replace(problem.objective, constraints=feasible))
+
+
+def refuse_too_few(points: int, size: int, box: Bounds | None, feasible: Any = None) -> None:
     free = size if box is None else int((box.low < box.high).sum())
+    free -= 0 if feasible is None else int((feasible.low == feasible.high).sum())
     if points < free:
         raise InputError(
             f"{points} points cannot determine {free} parameters. Add data, or fix some "

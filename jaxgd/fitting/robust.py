@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.fitting.noise import Weighed
-from jaxgd.fitting.solve import Solution, solve
+from jaxgd.fitting.solve import Solution, least_squares_model, solve
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.linear import diagonal
 from jaxgd.problem.least_squares import LOSSES, LeastSquares
@@ -118,7 +118,7 @@ def robust_errors(solution: Solution, data: Weighed) -> tuple[Solution, tuple[fl
     """The solution with the curvature of least squares; the factor on the errors from that, with
     its degrees of freedom; and the mean curvature of the loss."""
     objective, finding = solution.objective, solution.finding
-    plain = from_normal_equations(replace(objective, loss=None), finding.x, finding.local.held)
+    plain = least_squares_model(solution, replace(objective, loss=None))
     solution = replace(solution, finding=replace(finding, local=plain))
     root = np.zeros((len(finding.x), 0)) if plain.root is None else plain.root
     given = finding.x, root @ root.T, root.shape[1], data.points, size_of(data)

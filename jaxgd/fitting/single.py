@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxgd.problem.constraints import by_key
+from jaxgd.fitting.binding import kept_inside
 from jaxgd.fitting.fitted import Fitted
 from jaxgd.fitting.goodness import deviance_law, deviance_moments
 from jaxgd.fitting.guessed import solve_guessed
@@ -13,10 +15,10 @@ from jaxgd.fitting.model import KeptModel, Model
 from jaxgd.fitting.observations import Observations
 from jaxgd.fitting.options import Options, refuse_too_many
 from jaxgd.fitting.profile import Landscape
-from jaxgd.fitting.residuals import least_squares, refuse_too_few, with_residuals
+from jaxgd.fitting.residuals import least_squares, refuse_too_few, with_constraints, with_residuals
 from jaxgd.fitting.robust import robust_errors, solve_robustly
 from jaxgd.fitting.solve import Solution, solve
-from jaxgd.fitting.spread import on_bound, released_errors, spread_of
+from jaxgd.fitting.spread import on_bound, released_by, spread_of
 from jaxgd.fitting.statistics import sum_of_squares
 from jaxgd.fitting.summary import Ending, Misfit, summarise
 from jaxgd.problem.bounds import Bounds
@@ -36,7 +38,8 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
     weighed = data.weighed()
     residuals = with_residuals(predictions, data, weighed)
     problem = least_squares(model, residuals, data.noise, start, options.bounds, options.device)
-    refuse_too_few(weighed.points, start.size, problem.objective.bounds)
+    problem = with_constraints(problem, model, options.constraints)
+    refuse_too_few(weighed.points, start.size, problem.objective.bounds, problem.objective.constraints)
 
     def solved(problem: Problem) -> Solution:
         if options.loss is None:
@@ -53,14 +56,16 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
     objective, x, local = solution.objective, solution.finding.x, solution.finding.local
     data = data.copied(_placed_copies(problem))
     kept = KeptModel(model, data.x, predictions)
-    refit = Refit(kept, data, objective.bounds, objective.loss, objective.scale, unit)
+    frozen = {key: one.frozen() for key, one in by_key(options.constraints).items()}
+    refit = Refit(kept, data, objective.bounds, objective.loss, objective.scale, unit, frozen)
     spread = replace(spread_of(model.shown, x, local, objective.bounds), refit=refit)
     if objective.bounds is not None and on_bound(objective.bounds, x).any():
         gram = replace(objective, loss=None if robust else objective.loss).normal_equations(x)[2]
-        spread = replace(spread, released=released_errors(gram, objective.bounds))
+        spread = replace(spread, released=released_by(gram, objective, solution.standing))
     if isinstance(objective, Counts):
         moments = objective.fetch(deviance_moments, x)
         law = deviance_law(moments, sum_of_squares(moments.pull @ spread.root), spread.rank)
+    if isinstance(objective, Counts) and solution.standing is None:
         with np.errstate(all="ignore"):  # its errors are from the Hessian, as any likelihood's are
             observed = from_gram(objective, x)
         spread = replace(spread, root=observed.axes) if observed.is_regular else spread
@@ -89,6 +94,7 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
         data.noise.differences(scaled, weighed),
         Ending(solution.status, solution.message, solution.steps, solution.method, device),
         robust,
+        solution.standing,
     )
 
 
@@ -110,10 +116,12 @@ class Refit:
     loss: str | None
     scale: float | None
     unit: float
+    constraints: dict[Any, Any]
 
     def landscape(self, x: np.ndarray) -> Landscape:
         model, data = self.kept.restored(), self.data
         residuals = with_residuals(model.trace(data.x), data, data.weighed())
-        objective = least_squares(model, residuals, data.noise, x, self.box).objective
+        problem = least_squares(model, residuals, data.noise, x, self.box)
+        objective = with_constraints(problem, model, self.constraints).objective
         stack = Stack(replace(objective, loss=self.loss, scale=self.scale), {})  # type: ignore[call-arg]
-        return Landscape(x, self.box, objective.eps, stack.points, unit=self.unit)
+        return Landscape(x, self.box, objective.eps, kept_inside(stack.points, objective.constraints, x), unit=self.unit)

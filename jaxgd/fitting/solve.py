@@ -17,7 +17,10 @@ from jaxgd.fitting.plain import solve_plain
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
-from jaxgd.methods.plan import Stage
+from jaxgd.methods.plan import Stage, default_plan
+from jaxgd.fitting.binding import restricted
+from jaxgd.verdict.local import Local, from_normal_equations
+from jaxgd.verdict.standing import Standing, standing
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
@@ -37,6 +40,7 @@ class Solution:
     message: str
     steps: int
     method: str
+    standing: Standing | None = None  # of any constraints
 
 
 def is_linear(objective: Any) -> bool:
@@ -51,6 +55,8 @@ def is_linear(objective: Any) -> bool:
 def solve(problem: Problem, progress: bool | None) -> Solution:
     objective, start = problem.objective, problem.start
     assert isinstance(objective, LeastSquares)
+    if objective.constraints is not None:
+        return _solve_constrained(problem, progress)
     if is_linear(objective):
         finding, steps = solve_linear(objective, start)
         if finding.kind == Kind.NOT_FINITE:
@@ -82,6 +88,36 @@ def solve(problem: Problem, progress: bool | None) -> Solution:
     return first
 
 
+def _solve_constrained(problem: Problem, progress: bool | None) -> Solution:
+    """From the free minimum, and unless that is feasible, from the start too.
+
+    The free minimum is usually the nearer, but may be a mirror image of the one that is wanted.
+    """
+    objective, starts = problem.objective, [problem.start]
+    assert objective.constraints is not None
+    free = solve(replace(problem, objective=replace(objective, constraints=None)), progress)
+    if free.status == Status.CONVERGED:
+        is_met = not objective.constraints.violations(objective.constraints.values(free.finding.x)).any()
+        starts = [free.finding.x, *starts[is_met:]]
+    found = [_run(problem, x, default_plan(objective), progress) for x in starts]
+    lowest = min((s.finding.local.cost for s in found if s.status == Status.CONVERGED), default=0)
+    best = min(
+        found,
+        key=lambda s: (s.status != Status.CONVERGED, s.finding.local.cost > lowest * (1 + 1e-6)),
+    )
+    finding = replace(best.finding, local=least_squares_model(best, objective))
+    return replace(best, finding=finding, steps=best.steps + free.steps)
+
+
+def least_squares_model(solution: Solution, objective: Any) -> Local:
+    """That of `objective` at the solution, by JᵀJ, with what is held or binds there."""
+    x, held = solution.finding.x, solution.finding.local.held
+    if solution.standing is None:
+        return from_normal_equations(objective, x, held)
+    cost, _, gram = objective.normal_equations(x)
+    return restricted(float(cost), gram, solution.standing.gradients, held, objective.eps)
+
+
 def solve_if_plain(objective: LeastSquares, start: np.ndarray) -> Solution | None:
     """The solution, if a few steps lead to a clear minimum."""
     if (plain := solve_plain(objective, start)) is None:
@@ -98,7 +134,14 @@ def _descend(
     objective = problem.objective
     limit = int(np.clip(STEP_WORK // (objective.work * x.size), FEWEST_STEPS, MOST_STEPS))
     plan = [Stage(method, limit)] + [Stage(BFGS(), limit)] * objective.traits.kinked
+    return _run(problem, x, plan, progress)
+
+
+def _run(problem: Problem, x: np.ndarray, plan: list[Stage], progress: bool | None) -> Solution:
+    objective = problem.objective
     descent = Descent(objective, accelerate(objective), plan, new_run_state(x), None)
     drive([descent], progress)
     status, finding, message = judge(problem, descent)
-    return Solution(objective, finding, status, message, descent.steps, descent.methods)
+    stands = None if descent.duals is None else standing(objective, finding.x, descent.duals)
+    message += stands.note(status) if stands else ""
+    return Solution(objective, finding, status, message, descent.steps, descent.methods, stands)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
+from jaxgd.verdict.standing import Standing
+from jaxgd.fitting.binding import restricted
 from jaxgd.fitting.options import MAX_PARAMETERS
 from jaxgd.fitting.profile import Profiler, Refit
 from jaxgd.fitting.quantity import Quantity, trace_quantity
@@ -167,7 +169,7 @@ class Spread:
         spread, matrix = self.source or (self, None)
         if spread.refit is None:
             raise InputError(
-                "A profile needs a fit that converged and has errors, with no constraints."
+                "A profile needs a fit that converged and has errors."
             )
         return Profiler(spread, spread.refit, quantity, matrix)
 
@@ -208,6 +210,15 @@ def released_errors(curvature: Array, box: Bounds) -> Array:
     with np.errstate(all="ignore"):
         errors = (root_of(curvature, box.low == box.high) ** 2).sum(1) ** 0.5
     return namespace(errors).where(errors >= 0, errors, np.inf)
+
+
+def released_by(curvature: np.ndarray, objective: Any, standing: Standing | None) -> np.ndarray:
+    """The same, with any constraints that bind."""
+    box = objective.bounds
+    if standing is None:
+        return released_errors(curvature, box)
+    local = restricted(0, curvature, standing.gradients, box.low == box.high, objective.eps)
+    return spread_of(objective.layout, standing.x, local, None).stderr()
 
 
 def _scaled(values: Array, factor: float) -> np.ndarray:

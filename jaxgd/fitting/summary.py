@@ -10,6 +10,7 @@ from jaxgd.fitting.fitted import Fitted
 from jaxgd.fitting.statistics import goodness
 from jaxgd.inputs.arrays import Array
 from jaxgd.results import Fit, Status
+from jaxgd.verdict.standing import Standing
 
 
 class Misfit(NamedTuple):
@@ -35,6 +36,7 @@ def summarise(
     residuals: np.ndarray,
     ending: Ending,
     robust: tuple[float, float] | None = None,
+    standing: Standing | None = None,
 ) -> Fit:
     """`fitted.spread` is yet to be scaled: by the noise, or by `robust`'s scatter and its dof."""
     spread, is_known = fitted.spread, fitted.data.noise.is_known
@@ -47,6 +49,9 @@ def summarise(
     spread = replace(spread, scatter=scatter, dof=dof)
     if not (converged and math.isfinite(scatter)):
         spread = replace(spread, refit=None)
+    if standing is not None:  # the cost is half the chi-square
+        facts |= standing.fields()
+        facts["multipliers"] = {key: 2 * value for key, value in facts["multipliers"].items()}
     return Fit(
         **spread.fields(),
         **facts,

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
+from jaxgd.fitting.observations import aligned
+from jaxgd.fitting.predictors import name_of, rows_of
+from jaxgd.problem.least_squares import half_deviances
 from jaxgd.plot import canvas, thinning
 from jaxgd.results import Fit, Interval, trees
 from jaxgd.results.run import bound_note
@@ -15,11 +18,12 @@ from jaxgd.results.table import with_error
 from jaxgd.results.trees import PyTree
 
 CURVE_POINTS = 600  # about one to each column of pixels
+MAX_SERIES = 100  # groups that are drawn; more only hide each other
 AGREEMENT = 1e-4  # of the largest value: well above float32's rounding
 
 
 class Prediction(NamedTuple):
-    """`y`, `sigma` and `fitted` are flat. `predict` and `band` take anything shaped like `x`."""
+    """One series. Its arrays are flat, and `predict` and `band` take anything shaped like `x`."""
 
     x: Any
     y: np.ndarray
@@ -27,50 +31,136 @@ class Prediction(NamedTuple):
     fitted: np.ndarray
     predict: Callable[[Any], Any]
     band: Callable[[Any], Interval] | None = None
+    along: tuple[str, np.ndarray] | None = None  # as `predictor` gives
+    sigma_x: np.ndarray | None = None
+    pulls: np.ndarray | None = None  # the residuals over their noise
+    label: str | None = None
+
+    @property
+    def left(self) -> np.ndarray:
+        return self.y - self.fitted if self.pulls is None else self.pulls
+
+    @property
+    def left_name(self) -> str:
+        return "residual" if self.pulls is None else "residual\n/ sigma"
 
     def predictor(self) -> tuple[str, np.ndarray] | None:
         """The name and values of the predictor, if there is just one, with a value for each y."""
-        names, leaves, _ = trees.flatten(self.x)
-        if len(leaves) != 1 or np.shape(leaves[0]) not in ((self.y.size,), (self.y.size, 1)):
-            return None
-        name = names[0] if isinstance(self.x, dict) else "x"
-        return name, np.asarray(leaves[0], float).ravel()
+        return self.along
 
     def curve(self, along: np.ndarray) -> tuple[np.ndarray, np.ndarray, Interval | None]:
         """Rising values of the lone predictor, the model at each, and its band.
 
-        A model that holds only at the data, as one that indexes or sums them, is drawn there.
+        A model that holds only at the data, as one that sums or convolves them, is drawn there.
         """
         some = np.linspace(0, len(along) - 1, min(len(along), CURVE_POINTS), dtype=int)
-        between = np.linspace(np.nanmin(along), np.nanmax(along), CURVE_POINTS)
-        points = np.concatenate([between, along[some]])
+        # Out of order, so that a model which mixes rows cannot agree at the data by chance.
+        points = np.concatenate([along[some], _spanning(along)])
+        shuffled = np.random.default_rng(0).permutation(points.size)
         _, (leaf,), treedef = trees.flatten(self.x)
-        x = treedef.unflatten([points.reshape(-1, *np.shape(leaf)[1:])])
-        values = self._between(x, points.size, some)
+        x = treedef.unflatten([points[shuffled].reshape(-1, *[1] * (np.ndim(leaf) > 1))])
+        values = self._between(x, shuffled.argsort()[: some.size], points.size, self.fitted[some])
         if values is None:
-            x, points, values = self.x, along, self.fitted
+            x, points, values = None, along, self.fitted
+        else:
+            points = points[shuffled]
         order = np.argsort(points)
         order = order[thinning.outline(values[order])]
         band = self.band and Interval(*(np.ravel(edge)[order] for edge in self.band(x)))
         return points[order], values[order], band
 
-    def _between(self, x: Any, count: int, some: np.ndarray) -> np.ndarray | None:
-        """The model at `x`, if it gives the fitted values at the data that `x` ends with."""
+    def _between(self, x: Any, at: np.ndarray, count: int, known: np.ndarray) -> np.ndarray | None:
+        """The model at `x`, if it gives the `known` values `at` those places."""
         try:
             values = np.broadcast_to(np.ravel(self.predict(x)), count)
         except (TypeError, ValueError, IndexError):
             return None
-        known = self.fitted[some]
         slack = AGREEMENT * np.abs(known[np.isfinite(known)]).max(initial=0)
-        return values if np.allclose(values[-len(some) :], known, 0, slack, True) else None
+        return values if (~(abs(values[at] - known) > slack) & (np.isnan(values[at]) <= np.isnan(known))).all() else None
 
 
-def of_fit(fit: Fit, level: float | None) -> Prediction:
-    """The fit, with a confidence band at `level`."""
-    y = np.asarray(fit.y, float).ravel()
-    sigma = None if fit.sigma is None else np.broadcast_to(np.ravel(fit.sigma), y.shape)
-    band = None if level is None else lambda x: fit.confidence_band(x, level)
-    return Prediction(fit.x, y, sigma, y - np.asarray(fit.residuals).ravel(), fit.predict, band)
+def _spanning(along: np.ndarray) -> np.ndarray:
+    """Points that make a smooth curve on a linear axis, and on a logarithmic one."""
+    points, positive = np.linspace(np.nanmin(along), np.nanmax(along), CURVE_POINTS), along[along > 0]
+    if not positive.size or points[0] < 0:
+        return points
+    return np.append(points, np.geomspace(positive.min(), positive.max(), CURVE_POINTS))
+
+
+def lone_predictor(x: Any, shape: tuple[int, ...], name: str | None) -> tuple[str, np.ndarray] | None:
+    """Its name, and its value for each of a y of this `shape`, which may have replicates."""
+    names, leaves, _ = trees.flatten(x)
+    if len(leaves) != 1 or np.shape(leaves[0])[1:] not in ((), (1,)) or not np.ndim(leaves[0]):
+        return None
+    values = np.asarray(leaves[0])
+    if values.dtype.kind not in "biuf" or len(values) not in shape:
+        return None
+    axes = [len(values) if axis == shape.index(len(values)) else 1 for axis in range(len(shape))]
+    if columns := list(getattr(x, "columns", ())):
+        name = str(columns[0])
+    name = name or (names[0] if isinstance(x, dict) else "x")
+    return name, np.broadcast_to(values.astype(float).reshape(axes), shape).ravel()
+
+
+def of_fit(fit: Fit, level: float | None) -> list[Prediction]:
+    """A series for each group and each part of a complex y, with a confidence band at `level`."""
+    data, groups = fit.model.data, fit.model.groups
+    y, left, sigma = np.asarray(fit.y), np.asarray(fit.residuals), data.noise.deviations(data.sigma)
+    sigma = None if sigma is None else np.broadcast_to(np.asarray(sigma) * _scatter(fit), y.shape)
+    along = lone_predictor(fit.x, data.shape, data.names[0])
+    if along is not None and data.picked is not None:
+        along = along[0], along[1][data.picked.ravel()]
+    in_x = None if data.sigma_x is None else data.sigma_x[:, 0] * _scatter(fit)
+
+    def series(rows: Any, label: Any, part: Callable[[Any], Any], name: str | None) -> Prediction:
+        def flat(array: Any) -> Any:
+            return None if array is None else part(np.reshape(array, y.shape)[rows]).ravel()
+
+        def band(x: Any) -> Interval:
+            """At `x`, or else at the data."""
+            at = rows_of(fit.x, rows, len(y)) if groups is not None else fit.x
+            ends = map(part, fit.confidence_band(at if x is None else x, level or 0, label))
+            return Interval(*(ends if x is not None else (_like_y(e, fit, rows) for e in ends)))
+
+        def predict(x: Any) -> Any:
+            return part(fit.predict(x, label))
+
+        values, bars, fitted = flat(y), flat(sigma), flat(y - left)
+        pulls = None if bars is None else flat(left) / bars
+        if fit.model.distances is not None:
+            pulls = flat(fit.model.distances) / _scatter(fit)
+        if fit.model.is_counts:  # the roots of the deviances, which are nearly normal at low counts
+            bars, deviances = np.sqrt(values), 2 * half_deviances(fitted, values)
+            pulls = np.copysign(np.sqrt(deviances.clip(0)), flat(left))
+        place = along and (along[0], along[1].reshape(y.shape)[rows].ravel())
+        shown = None if level is None else band
+        return Prediction(fit.x, values, bars, fitted, predict, shown, place, flat(in_x), pulls, name)
+
+    parts = {"real": np.real, "imaginary": np.imag} if np.iscomplexobj(y) else {None: np.real}
+    labels = [None] if groups is None else groups.labels.tolist()
+    return [
+        series(
+            slice(None) if groups is None else groups.rows(i),
+            label,
+            part,
+            ", ".join(str(word) for word in (label, kind) if word is not None) or None,
+        )
+        for i, label in enumerate(labels[:MAX_SERIES])
+        for kind, part in parts.items()
+    ]
+
+
+def _scatter(fit: Fit) -> float:
+    """The factor that takes relative sigmas to the noise, if the residuals can tell it."""
+    return fit.scatter if 0 < fit.scatter < np.inf else 1
+
+
+def _like_y(values: np.ndarray, fit: Fit, rows: Any) -> np.ndarray:
+    """The model's values at the data, with one for each point that was fitted."""
+    data = fit.model.data
+    shape = data.shape if data.picked is not None else data.y[rows].shape
+    spread = np.broadcast_to(np.reshape(values, aligned(np.shape(values), shape, "The model") or ()), shape)
+    return spread if data.picked is None else spread[data.picked]
 
 
 def of_model(model: Any, params: PyTree, x: Any, y: Any) -> Prediction:
@@ -82,6 +172,7 @@ def of_model(model: Any, params: PyTree, x: Any, y: Any) -> Prediction:
         )
 
     predict = functools.partial(trees.call_model, model, params=params)
+    name = name_of(x)
     is_table, x, y = hasattr(x, "columns"), _read_x(x), _numbers(y, "y").astype(float).ravel()
     try:
         fitted = predict(x)
@@ -93,7 +184,8 @@ def of_model(model: Any, params: PyTree, x: Any, y: Any) -> Prediction:
     fitted = np.asarray(fitted, float).ravel()
     if not y.size or fitted.size not in (1, y.size):
         raise InputError(f"The model gives {fitted.size:,} values at x, but y has {y.size:,}.")
-    return Prediction(x, y, None, np.broadcast_to(fitted, y.shape), predict)
+    along = lone_predictor(x, y.shape, name)
+    return Prediction(x, y, None, np.broadcast_to(fitted, y.shape), predict, along=along)
 
 
 def _read_x(x: Any) -> Any:
@@ -113,11 +205,14 @@ def _numbers(values: Any, name: str) -> np.ndarray:
 
 def captions(result: Any) -> list[str]:
     """A line for each of the first parameters, with its error if `result` is a fit."""
-    values = itertools.islice(trees.entries(result.params), canvas.MAX_LISTED)
     if isinstance(result, Fit):
-        columns = zip(result.names, values, trees.entries(result.stderr))
-        lines = [_estimate(result, name, value, error) for name, (_, value), (_, error) in columns]
+        count, entries = canvas.MAX_LISTED, result.model.entries
+        if entries is not None and len(entries) > 1:  # only those that the groups share
+            count = min(count, int((entries[0] == entries[1]).sum()))
+        columns = zip(result.names[:count], result.spread.x, result.spread.stderr())
+        lines = [_estimate(result, *row) for row in columns]
     else:
+        values = itertools.islice(trees.entries(result.params), canvas.MAX_LISTED)
         lines = [f"{name} = {float(value):.5g}" for name, value in values]
     left_out = trees.size(result.params) - len(lines)
     return lines + [f"({left_out:,} more)"] * bool(left_out)

@@ -56,9 +56,9 @@ class LeastSquares(Objective):
         return self.function(*self.layout.leaves(x))[0]
 
     def ordinary(self) -> "LeastSquares":
-        """The plain sum of the squares of the function's first output."""
+        """The plain sum of the squares of the function's first output, with no constraints."""
         parts = {field.name: getattr(self, field.name) for field in fields(Objective)}
-        return LeastSquares(**parts)
+        return LeastSquares(**parts | {"constraints": None})
 
     @property
     def points(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgd.results import trees
 from jaxgd.results.estimate import Derived, Estimate, Interval, correlation_of
+from jaxgd.results.run import constraint_tables
 from jaxgd.results.table import INTERNAL, Result, Table, plain
 from jaxgd.results.trees import PyTree
 
@@ -25,7 +26,8 @@ class Fit(Estimate):
     `x`, `y` and `sigma` are the data as fitted, without the rows listed in `dropped`; but a model
     that mixes rows keeps its whole x. `residuals` is y minus the model, and `chi_square` the sum of
     (residuals / sigma) squared, or the deviance of counts. `scatter` is the factor on sigma (or on
-    1, without sigma) that gives the noise of one observation.
+    1, without sigma) that gives the noise of one observation. The fields for constraints are
+    those of a `Run`, with `multipliers` as derivatives of `chi_square`.
     """
 
     residuals: np.ndarray
@@ -40,6 +42,11 @@ class Fit(Estimate):
     steps: int
     method: str
     device: str
+    constraints: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    multipliers: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    binding: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    unique_multipliers: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    violation: float = field(default=0.0, kw_only=True)
     model: Any = field(kw_only=True, metadata=INTERNAL)
 
     @property
@@ -104,6 +111,12 @@ class Fit(Estimate):
             return super().to_frame()
         entries, errors = self.model.entries, self.spread.stderr()
         return _frame(self.model.names, self.spread.x[entries], errors[entries], {}, groups)
+
+    def __repr__(self) -> str:
+        return "\n".join(table.text() for table in (self.table(), *constraint_tables(self)))
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in (self.table(), *constraint_tables(self)))
 
     def _facts(self) -> dict[str, str]:
         misfit = "deviance per degree of freedom" if self.model.is_counts else "reduced chi-square"

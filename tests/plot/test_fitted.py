@@ -93,3 +93,71 @@ def test_a_model_takes_a_data_frame_as_it_would_in_a_fit():
     for model, x in (lambda x, a: a * x[:, 1], frame), (lambda x, a: a * x, frame[["v"]]):
         _, bottom = plot.fit(surface, model=model, x=x, y=[7, 9])
         assert bottom.lines[0].get_ydata().tolist() == [1, -1]
+
+
+def test_a_convolved_model_is_drawn_as_it_was_fitted():
+    def blurred(x, height):
+        return jnp.convolve(height * jnp.exp(-((x - 20) ** 2)), jnp.ones(7) / 7, "same")
+
+    x = np.arange(41.0)
+    y = np.array(blurred(x, 3))
+    y[18] = np.nan
+    top, _ = plot.fit(jaxgd.fit(blurred, x, y, missing="drop"))
+    assert labelled(top, "model").get_ydata() == pytest.approx(np.delete(y, 18))
+
+
+def test_relative_error_bars_are_scaled_to_the_scatter():
+    y = (1 + X) * np.random.default_rng(0).normal(1, 0.01, X.size)
+    top, bottom = plot.fit(jaxgd.fit(line, X, y, sigma=y), level=None)
+    bars = np.array(top.collections[0].get_segments())[..., 1]
+    assert np.ptp(bars, axis=1) / 2 == pytest.approx(0.01 * y, rel=0.15)
+    assert bottom.lines[0].get_ydata().std() == pytest.approx(1, rel=0.05)
+
+
+def test_columns_name_the_axes_and_the_curve_is_smooth_on_a_log_axis():
+    df = pd.DataFrame({"dose $": np.geomspace(1e-4, 1e2, 7)})
+    df["effect"] = 1 / (1 + 0.01 / df["dose $"])
+    top, bottom = plot.fit(jaxgd.fit(lambda x, k: 1 / (1 + k / x), df["dose $"], df.effect, [0.1]))
+    assert (bottom.get_xlabel(), top.get_ylabel()) == (r"dose \$", "effect")
+    assert np.diff(np.log10(labelled(top, "model").get_xdata())).max() < 0.02
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_each_group_gets_its_own_curve(together):
+    x, by = np.tile([0.0, 1, 2], 2), np.repeat(["low", "high"], 3)
+    y = 2 * x + 5 * (by == "high") + np.tile([0.1, -0.2, 0.1], 2)
+    options = {"by": by, "shared": ["b1"]} if together else {"by": by}
+    top, _ = map(drawn, plot.fit((jaxgd.fit if together else jaxgd.fit_many)(line, x, y, **options)))
+    for label, offset in (("low", 0), ("high", 5)):
+        points, values = labelled(top, label).get_data()
+        assert values == pytest.approx(2 * points + offset)
+
+
+def test_counts_get_deviance_residuals():
+    counts = np.array([0, 3, 1, 4, 9, 7])
+    x = np.arange(6.0)
+    _, bottom = plot.fit(jaxgd.fit(lambda x, a, b: jnp.exp(a + b * x), x, counts, noise="poisson"))
+    expected = sm.GLM(counts, sm.add_constant(x), sm.families.Poisson()).fit().resid_deviance
+    assert bottom.lines[0].get_ydata() == pytest.approx(expected, rel=1e-5)
+
+
+def test_replicates_complex_values_and_errors_in_x_are_drawn_along_x():
+    x = np.arange(5.0)
+    top, _ = plot.fit(jaxgd.fit(line, x, 2 * x[:, None] + [-1, 0, 1, 0]))
+    assert labelled(top, "data").get_xdata().tolist() == x.repeat(4).tolist()
+    top, _ = plot.fit(jaxgd.fit(lambda x, a: (a + 1j) * x, x, (2 + 1j) * x + [1, 0, 0, 0, 0]))
+    points, values = labelled(top, "imaginary").get_data()
+    assert values == pytest.approx(points)
+    top, _ = plot.fit(jaxgd.fit(line, x, x % 3, [0, 0], 1, sigma_x=0.5, absolute_sigma=True))
+    assert top.collections[1].get_segments()[1].tolist() == [[0.5, 1], [1.5, 1]]
+
+
+def test_an_image_is_shown_as_data_model_and_residual():
+    grid = tuple(np.mgrid[:6, :8])
+    pixels = 2.0 * grid[0] + grid[1] + (-1) ** (grid[0] + grid[1])
+    pixels[2, 3] = np.nan
+    result = jaxgd.fit(lambda x, a, b: a * x[0] + b * x[1], grid, pixels, missing="drop")
+    data, model, left = (drawn(ax).images[0].get_array().filled(np.nan) for ax in plot.fit(result))
+    assert data == pytest.approx(pixels, nan_ok=True)
+    assert model[1] == pytest.approx(result.predict(grid)[1])
+    assert left == pytest.approx(data - model, nan_ok=True)
