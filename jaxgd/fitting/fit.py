@@ -61,7 +61,9 @@ def fit(
     0.693147
     """
     refuse_tracers("fit", [x, y, start])
-    options = Options(bounds, noise, absolute_sigma, loss, loss_scale, missing, progress, device, constraints)
+    options = Options(
+        bounds, noise, absolute_sigma, loss, loss_scale, missing, progress, device, constraints
+    )
     if by is not None:
         if constraints:
             raise InputError(

@@ -9,10 +9,6 @@ import numpy as np
 from jaxgd.descent.request import judged
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.fitting.binding import kept_inside, restricted
-from jaxgd.problem.merit import merit
-from jaxgd.problem.problem import Problem
-from jaxgd.verdict.local import Local
-from jaxgd.verdict.standing import Standing, standing
 from jaxgd.fitting.blocks import blocks
 from jaxgd.fitting.lockstep import Points, Stack
 from jaxgd.fitting.options import MAX_PARAMETERS
@@ -20,10 +16,14 @@ from jaxgd.fitting.profile import Landscape
 from jaxgd.fitting.scaling import refuse_scaled
 from jaxgd.fitting.spread import on_bound, released_by, spread_of
 from jaxgd.inputs.arrays import positive_number
+from jaxgd.problem.merit import merit
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.problem import Problem
 from jaxgd.results import Estimate, Run, Status
 from jaxgd.verdict.finding import Cause
+from jaxgd.verdict.local import Local
 from jaxgd.verdict.messages import about_cause
+from jaxgd.verdict.standing import Standing, standing
 from jaxgd.verdict.verdict import examine
 
 HEAVY_WORK = 10**5  # numbers computed; with so many rows, the Hessian barely changes on a profile
@@ -98,7 +98,9 @@ class Refit:
     def landscape(self, x: np.ndarray) -> Landscape:
         objective = judged(self.request.traced(self.params))
         stack = Stack(objective, {})
-        landscape = Landscape(x, objective.bounds, objective.eps, kept_inside(stack.points, objective.constraints, x))
+        landscape = Landscape(
+            x, objective.bounds, objective.eps, kept_inside(stack.points, objective.constraints, x)
+        )
         if objective.work * len(x) < HEAVY_WORK or objective.constraints is not None:
             return landscape
         hessian = objective.derivatives(x)[2]

@@ -74,7 +74,9 @@ def with_fewer_points(
 
 def _only(data: Observations, keep: np.ndarray) -> Observations:
     sigma, dropped = data.noise.of_points(data.sigma, keep), np.flatnonzero(~keep)
-    return replace(data, y=data.y[keep], sigma=sigma, dropped=dropped, first_shape=keep.shape, resident=None)
+    return replace(
+        data, y=data.y[keep], sigma=sigma, dropped=dropped, first_shape=keep.shape, resident=None
+    )
 
 
 def _values(model: Model, vector: np.ndarray, data: Observations, predictions: Trace) -> np.ndarray:

@@ -5,6 +5,7 @@ profile, a little short of the target. So one unconstrained descent serves for p
 derived values, and the penalty's pull gives the profile's slope.
 """
 
+import itertools
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 SETTLED = 1e-6  # of chi-square, left to gain. It moves an end by about as many standard errors
 LOWER = 1e-2  # of chi-square: a fall beyond this is another minimum, and not slack in this one
 ROUGH_STEPS, STEPS = 6, 200
+USUAL_TRIES = 3  # to an end of a profile that is not far from a parabola
 GRID_REACH = 3.6  # standard errors: a pair's 99.7% contour reaches 3.44
 GRID_WIDTH = 1e-4  # of an axis: a penalty so narrow holds a cell on its values
 MAX_PROFILED = 500  # parameters; the time for all their intervals grows as its square or faster
@@ -114,8 +116,7 @@ class Profiler:
         with np.errstate(all="ignore"):
             values = self.values(xs, which)[0]
             costs -= (((values - targets) / widths) ** 2).sum(1) / 2
-        if (costs < self.lowest[0]).any():
-            self.lowest = np.nanmin(costs), xs[np.nanargmin(costs)].copy()
+        self._keep_lowest(costs, xs)
         rises = 2 * (costs - self.cost) / self.variance
         return list(map(Reached, values[:, 0], rises, xs, arrived))
 
@@ -124,16 +125,32 @@ class Profiler:
         searches = [self._end(i, sign, reach) for i in indices for sign in (-1, 1)]
         which, ends = np.repeat(indices, 2)[:, None], [(math.nan, "")] * len(searches)
         answers: dict[int, Any] = dict.fromkeys(range(len(searches)))
-        while True:
+        far: list[np.ndarray] = []
+        for tries in itertools.count():
             aims = {}
             for i, answer in answers.items():
                 try:
                     aims[i] = searches[i].send(answer)
                 except StopIteration as stop:
                     ends[i] = stop.value
+                    far += [answer.x] if tries > USUAL_TRIES else []
             if not aims:
-                return ends
+                break
             answers = dict(zip(aims, self.reached(which[list(aims)], list(aims.values()))))
+        if far:
+            self._look_below(np.array(far))
+        return ends
+
+    def _look_below(self, xs: np.ndarray) -> None:
+        """The way to an end may have stepped over another minimum. A free descent finds it."""
+        land = self.land
+        test = little_left(0, LOWER * self.variance / 20, land.eps)
+        found = descend(land.evaluate, xs, land.box, ROUGH_STEPS * 5, land.eps, test).points
+        self._keep_lowest(found.cost, found.x)
+
+    def _keep_lowest(self, costs: np.ndarray, xs: np.ndarray) -> None:
+        if (costs < self.lowest[0]).any():
+            self.lowest = np.nanmin(costs), xs[np.nanargmin(costs)].copy()
 
     def _end(
         self, index: int, sign: int, reach: float

@@ -18,7 +18,6 @@ from jaxgd.problem.least_squares import LOSSES, LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
 from jaxgd.runtime.devices import is_mesh
-from jaxgd.verdict.local import from_normal_equations
 
 MAD_TO_SIGMA = 1.4826  # for normal noise
 SCALE_SETTLED = 1e-4  # far inside its own error

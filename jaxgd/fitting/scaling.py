@@ -102,6 +102,8 @@ def _scatter(
 
     def along(slot: int) -> tuple[Array, Array]:
         part = Traced(function.data, replace(function.program, outputs=(slot,)))
+        if function.program.avals[slot].dtype.kind != "f":  # whole numbers have no slope
+            return part(*layout.leaves(x))[0].ravel(), jnp.zeros(())
         value, columns = linearise(part, layout, x, directions)
         return value.ravel(), jnp.asarray(columns).reshape(len(directions), -1)
 

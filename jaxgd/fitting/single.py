@@ -1,10 +1,10 @@
 """One fit of a model to data that have been read: the usual case, with a dense covariance."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from jaxgd.problem.constraints import by_key
 from jaxgd.fitting.binding import kept_inside
 from jaxgd.fitting.fitted import Fitted
 from jaxgd.fitting.goodness import deviance_law, deviance_moments
@@ -22,6 +22,7 @@ from jaxgd.fitting.spread import on_bound, released_by, spread_of
 from jaxgd.fitting.statistics import sum_of_squares
 from jaxgd.fitting.summary import Ending, Misfit, summarise
 from jaxgd.problem.bounds import Bounds
+from jaxgd.problem.constraints import by_key
 from jaxgd.problem.least_squares import Counts, LeastSquares
 from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.problem.problem import Problem
@@ -39,7 +40,9 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
     residuals = with_residuals(predictions, data, weighed)
     problem = least_squares(model, residuals, data.noise, start, options.bounds, options.device)
     problem = with_constraints(problem, model, options.constraints)
-    refuse_too_few(weighed.points, start.size, problem.objective.bounds, problem.objective.constraints)
+    refuse_too_few(
+        weighed.points, start.size, problem.objective.bounds, problem.objective.constraints
+    )
 
     def solved(problem: Problem) -> Solution:
         if options.loss is None:
@@ -124,4 +127,10 @@ class Refit:
         problem = least_squares(model, residuals, data.noise, x, self.box)
         objective = with_constraints(problem, model, self.constraints).objective
         stack = Stack(replace(objective, loss=self.loss, scale=self.scale), {})  # type: ignore[call-arg]
-        return Landscape(x, self.box, objective.eps, kept_inside(stack.points, objective.constraints, x), unit=self.unit)
+        return Landscape(
+            x,
+            self.box,
+            objective.eps,
+            kept_inside(stack.points, objective.constraints, x),
+            unit=self.unit,
+        )

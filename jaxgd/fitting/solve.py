@@ -12,20 +12,20 @@ from jaxgd.descent.driver import drive
 from jaxgd.descent.outcome import judge
 from jaxgd.descent.state import new_run_state
 from jaxgd.errors import NotFiniteError
+from jaxgd.fitting.binding import restricted
 from jaxgd.fitting.linear import solve_linear
 from jaxgd.fitting.plain import solve_plain
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.plan import Stage, default_plan
-from jaxgd.fitting.binding import restricted
-from jaxgd.verdict.local import Local, from_normal_equations
-from jaxgd.verdict.standing import Standing, standing
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
 from jaxgd.verdict.finding import Cause, Finding, Kind
+from jaxgd.verdict.local import Local, from_normal_equations
 from jaxgd.verdict.messages import CENTRE
+from jaxgd.verdict.standing import Standing, standing
 
 # A long curved valley can take thousands of steps, so the limit is about a second's work.
 STEP_WORK, FEWEST_STEPS, MOST_STEPS = 10**9, 500, 20_000
@@ -97,7 +97,9 @@ def _solve_constrained(problem: Problem, progress: bool | None) -> Solution:
     assert objective.constraints is not None
     free = solve(replace(problem, objective=replace(objective, constraints=None)), progress)
     if free.status == Status.CONVERGED:
-        is_met = not objective.constraints.violations(objective.constraints.values(free.finding.x)).any()
+        is_met = not objective.constraints.violations(
+            objective.constraints.values(free.finding.x)
+        ).any()
         starts = [free.finding.x, *starts[is_met:]]
     found = [_run(problem, x, default_plan(objective), progress) for x in starts]
     lowest = min((s.finding.local.cost for s in found if s.status == Status.CONVERGED), default=0)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
-from jaxgd.verdict.standing import Standing
 from jaxgd.fitting.binding import restricted
 from jaxgd.fitting.options import MAX_PARAMETERS
 from jaxgd.fitting.profile import Profiler, Refit
@@ -22,6 +21,7 @@ from jaxgd.results import Derived, Interval, Surface
 from jaxgd.results.estimate import half_width
 from jaxgd.results.trees import PyTree
 from jaxgd.verdict.local import Local, inverse_root
+from jaxgd.verdict.standing import Standing
 
 UNMOVED = 1e-6  # a share of a flat direction below this is the rounding of that direction
 
@@ -168,9 +168,7 @@ class Spread:
     def _profiler(self, quantity: Quantity | None) -> Profiler:
         spread, matrix = self.source or (self, None)
         if spread.refit is None:
-            raise InputError(
-                "A profile needs a fit that converged and has errors."
-            )
+            raise InputError("A profile needs a fit that converged and has errors.")
         return Profiler(spread, spread.refit, quantity, matrix)
 
 

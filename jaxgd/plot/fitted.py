@@ -33,7 +33,8 @@ def fit(
     """Draw data with error bars, the model with its band and parameters, and residuals below.
 
     Args:
-        result: A fit, or fits by label. Or a run or a grid, to draw `model(x, **result.params)` through `y`.
+        result: A fit, or fits by label. Or a run or a grid, to draw
+            `model(x, **result.params)` through `y`.
         ax: A pair of axes, or one, whose lower part then goes to the residuals.
         level: That of a fit's confidence band, or None for no band.
         residuals: False leaves them out.
@@ -57,7 +58,9 @@ def fit(
     if len(series) == 1:
         label = ("model" if predictor else "perfect fit") + remark
         band = canvas.plain(f"{100 * (level or 0):g}% confidence band")
-        _draw(top, bottom, series[0], {"label": "data"}, {"color": canvas.RED, "label": label}, band)
+        _draw(
+            top, bottom, series[0], {"label": "data"}, {"color": canvas.RED, "label": label}, band
+        )
     else:
         for i, shown in enumerate(series):
             line = canvas.line_style(i)
@@ -93,8 +96,14 @@ def _draw(
     scatter(top, along, shown.y, shown.sigma, shown.sigma_x if predictor else None, **dots)
     top.plot(points, tracks.drawable(values), zorder=3, **line)
     if band is not None and np.isfinite(band).all(0).any():
-        shade: dict[str, Any] = {"color": line["color"], "alpha": 0.25, "linewidth": 0, "zorder": 2.5}
-        top.fill_between(points, *map(tracks.drawable, band), **shade, label=band_label)
+        shade: dict[str, Any] = {
+            "color": line["color"],
+            "alpha": 0.25,
+            "linewidth": 0,
+            "zorder": 2.5,
+        }
+        low, high = map(tracks.drawable, band)
+        top.fill_between(points, low, high, **shade, label=band_label)
     if bottom is not None:
         scatter(bottom, along, shown.left, **dots | {"label": None})
 
@@ -104,7 +113,8 @@ def scatter(
 ) -> None:
     """Draw data points, smaller as they grow many, with error bars while those can be seen."""
     kept, is_crowded = thinning.distinct(x, y), len(x) > MAX_BARS
-    style = {"color": canvas.SKY if is_crowded else canvas.BLUE, "rasterized": is_crowded} | style
+    style.setdefault("color", canvas.SKY if is_crowded else canvas.BLUE)
+    style["rasterized"] = is_crowded
     bars: dict[str, Any] = {"color": style["color"], "alpha": 0.5, "linewidth": 1, "zorder": 1}
     if sigma is not None and not is_crowded:
         ax.vlines(x, y - sigma, y + sigma, **bars)
@@ -119,7 +129,9 @@ def _read(
 ) -> list[prediction.Prediction]:
     if isinstance(result, Fits) and result.labels is None:
         raise InputTypeError("plot.fit draws one fit. Choose it by its index, as in fits[0].")
-    canvas.require(result, Fit | Fits | Run | Surface, "plot.fit takes a fit, a run or a grid search")
+    canvas.require(
+        result, Fit | Fits | Run | Surface, "plot.fit takes a fit, a run or a grid search"
+    )
     if not isinstance(result, Fit | Fits):
         return [prediction.of_model(model, result.params, x, y)]
     if any(given is not None for given in (model, x, y)):
@@ -150,7 +162,9 @@ def _notes(result: Any, remark: str) -> list[str]:
         notes, count = [f"({failed:,} not converged)"] * bool(failed), count - failed
     else:
         notes = [remark.strip()] * bool(remark) + prediction.captions(result)
-    return notes + [f"({prediction.MAX_SERIES} of {count:,} groups)"] * (count > prediction.MAX_SERIES)
+    return notes + [f"({prediction.MAX_SERIES} of {count:,} groups)"] * (
+        count > prediction.MAX_SERIES
+    )
 
 
 def _panels(ax: Any, residuals: bool) -> tuple[Axes, Axes | None]:

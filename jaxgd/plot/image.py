@@ -33,7 +33,7 @@ def draw(fit: Fit, shown: prediction.Prediction, ax: Any, residuals: bool) -> tu
     for one, (title, values, colours, (low, high)) in zip(axes, pictures):
         pixels = np.full(shape, np.nan)
         pixels.flat[np.delete(np.arange(pixels.size), fit.dropped)] = values
-        aspect = "equal" if max(shape) < 4 * min(shape) else "auto"
+        aspect: Any = "equal" if max(shape) < 4 * min(shape) else "auto"
         picture = one.imshow(pixels, colours, aspect=aspect, origin="lower", vmin=low, vmax=high)
         one.figure.colorbar(picture, ax=one, location="bottom")
         one.set_title(title)

@@ -10,8 +10,8 @@ import numpy as np
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.fitting.observations import aligned
 from jaxgd.fitting.predictors import name_of, rows_of
-from jaxgd.problem.least_squares import half_deviances
 from jaxgd.plot import canvas, thinning
+from jaxgd.problem.least_squares import half_deviances
 from jaxgd.results import Fit, Interval, trees
 from jaxgd.results.run import bound_note
 from jaxgd.results.table import with_error
@@ -76,18 +76,29 @@ class Prediction(NamedTuple):
         except (TypeError, ValueError, IndexError):
             return None
         slack = AGREEMENT * np.abs(known[np.isfinite(known)]).max(initial=0)
-        return values if (~(abs(values[at] - known) > slack) & (np.isnan(values[at]) <= np.isnan(known))).all() else None
+        return (
+            values
+            if (
+                ~(abs(values[at] - known) > slack) & (np.isnan(values[at]) <= np.isnan(known))
+            ).all()
+            else None
+        )
 
 
 def _spanning(along: np.ndarray) -> np.ndarray:
     """Points that make a smooth curve on a linear axis, and on a logarithmic one."""
-    points, positive = np.linspace(np.nanmin(along), np.nanmax(along), CURVE_POINTS), along[along > 0]
+    points, positive = (
+        np.linspace(np.nanmin(along), np.nanmax(along), CURVE_POINTS),
+        along[along > 0],
+    )
     if not positive.size or points[0] < 0:
         return points
     return np.append(points, np.geomspace(positive.min(), positive.max(), CURVE_POINTS))
 
 
-def lone_predictor(x: Any, shape: tuple[int, ...], name: str | None) -> tuple[str, np.ndarray] | None:
+def lone_predictor(
+    x: Any, shape: tuple[int, ...], name: str | None
+) -> tuple[str, np.ndarray] | None:
     """Its name, and its value for each of a y of this `shape`, which may have replicates."""
     names, leaves, _ = trees.flatten(x)
     if len(leaves) != 1 or np.shape(leaves[0])[1:] not in ((), (1,)) or not np.ndim(leaves[0]):
@@ -105,6 +116,8 @@ def lone_predictor(x: Any, shape: tuple[int, ...], name: str | None) -> tuple[st
 def of_fit(fit: Fit, level: float | None) -> list[Prediction]:
     """A series for each group and each part of a complex y, with a confidence band at `level`."""
     data, groups = fit.model.data, fit.model.groups
+    if level is not None:
+        fit.spread.reach(level)  # refuses a bad one before anything is drawn
     y, left, sigma = np.asarray(fit.y), np.asarray(fit.residuals), data.noise.deviations(data.sigma)
     sigma = None if sigma is None else np.broadcast_to(np.asarray(sigma) * _scatter(fit), y.shape)
     along = lone_predictor(fit.x, data.shape, data.names[0])
@@ -134,7 +147,9 @@ def of_fit(fit: Fit, level: float | None) -> list[Prediction]:
             pulls = np.copysign(np.sqrt(deviances.clip(0)), flat(left))
         place = along and (along[0], along[1].reshape(y.shape)[rows].ravel())
         shown = None if level is None else band
-        return Prediction(fit.x, values, bars, fitted, predict, shown, place, flat(in_x), pulls, name)
+        return Prediction(
+            fit.x, values, bars, fitted, predict, shown, place, flat(in_x), pulls, name
+        )
 
     parts = {"real": np.real, "imaginary": np.imag} if np.iscomplexobj(y) else {None: np.real}
     labels = [None] if groups is None else groups.labels.tolist()
@@ -159,7 +174,9 @@ def _like_y(values: np.ndarray, fit: Fit, rows: Any) -> np.ndarray:
     """The model's values at the data, with one for each point that was fitted."""
     data = fit.model.data
     shape = data.shape if data.picked is not None else data.y[rows].shape
-    spread = np.broadcast_to(np.reshape(values, aligned(np.shape(values), shape, "The model") or ()), shape)
+    spread = np.broadcast_to(
+        np.reshape(values, aligned(np.shape(values), shape, "The model") or ()), shape
+    )
     return spread if data.picked is None else spread[data.picked]
 
 

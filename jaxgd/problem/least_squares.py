@@ -1,7 +1,7 @@
 """A cost that is a sum over residuals, and its normal equations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import jax
@@ -58,7 +58,7 @@ class LeastSquares(Objective):
     def ordinary(self) -> "LeastSquares":
         """The plain sum of the squares of the function's first output, with no constraints."""
         parts = {field.name: getattr(self, field.name) for field in fields(Objective)}
-        return LeastSquares(**parts | {"constraints": None})
+        return replace(LeastSquares(**parts), constraints=None)
 
     @property
     def points(self) -> int:

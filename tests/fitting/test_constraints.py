@@ -43,10 +43,16 @@ def test_a_curved_constraint_that_binds_equals_a_model_without_that_parameter(op
     assert "area" in repr(fit)
     if not options:
         assert_same_errors(fit, expected, T)
-        lower, higher = (jaxgd.fit(lambda t, r, c=c: decay(t, c * r, r), T, y) for c in (1.499, 1.501))
-        assert fit.multipliers["area"] == approx((higher.chi_square - lower.chi_square) / 0.002, 1e-4)
+        lower, higher = (
+            jaxgd.fit(lambda t, r, c=c: decay(t, c * r, r), T, y, [1]) for c in (1.499, 1.501)
+        )
+        assert fit.multipliers["area"] == approx(
+            (higher.chi_square - lower.chi_square) / 0.002, 1e-4
+        )
         ends = pickle.loads(pickle.dumps(fit)).interval(profile=True)
-        assert [e["rate"] for e in ends] == approx([e["rate"] for e in expected.interval(profile=True)], 1e-4)
+        assert [e["rate"] for e in ends] == approx(
+            [e["rate"] for e in expected.interval(profile=True)], 1e-4
+        )
 
 
 def test_a_slack_constraint_changes_no_error_but_ends_a_profile():

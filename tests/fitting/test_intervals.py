@@ -38,7 +38,7 @@ def test_profile_intervals_of_a_likelihood_are_minoss(count):
     errors = minuit.migrad().minos(cl=0.9).merrors.values()
     estimate = jaxgd.uncertainty(jaxgd.minimize(weibull, [1.5, 2], (t,)))
     found = np.array(estimate.interval(0.9, profile=True)) - estimate.params
-    assert found.T == approx(np.array([(e.lower, e.upper) for e in errors]), rel=2e-3)
+    assert approx(np.array([(e.lower, e.upper) for e in errors]), rel=2e-3) == found.T
 
 
 def test_a_derived_values_profile_is_that_of_a_model_written_in_it():
@@ -81,7 +81,7 @@ def test_the_contours_of_a_linear_model_are_its_ellipses():
 
 def test_a_cost_of_another_scale_is_refused_unless_errordef_is_given():
     run = jaxgd.minimize(lambda m, s: jnp.mean(jnp.log(m) + s / m), 1, (SAMPLE,))
-    with pytest.raises(jaxgd.InputError, match="mean over 1,000 rows.*errordef"):
+    with pytest.raises(jaxgd.InputError, match=r"mean over 1,000 rows.*errordef"):
         jaxgd.uncertainty(run)
     assert jaxgd.uncertainty(run, 0.0005).stderr == approx(SAMPLE.mean() / 1000**0.5)
     for scale in (100, 0.01):

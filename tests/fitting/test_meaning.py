@@ -33,12 +33,12 @@ def test_a_result_is_of_the_moment_when_it_was_made():
 
 def test_new_x_gets_the_checks_of_the_fitted_x():
     fit = jaxgd.fit(lambda i, a: a * jnp.array([1.0, 2, 4])[i], [0, 1, 2], [2, 4, 8])
-    with pytest.raises(jaxgd.InputError, match="index|range"):
+    with pytest.raises(jaxgd.InputError, match=r"index|range"):
         fit.predict([3])
     fit = jaxgd.fit(lambda x, a: a * x[0] * x[1], (T, T), T**2)
-    with pytest.raises(jaxgd.InputError, match="label|index"):
+    with pytest.raises(jaxgd.InputError, match=r"label|index"):
         fit.predict((pd.Series(T), pd.Series(T)[::-1]))
-    with pytest.raises(jaxgd.InputError, match="column|shape"):
+    with pytest.raises(jaxgd.InputError, match=r"column|shape"):
         fit.confidence_band((T, T[:, None] + [0, 1]))
 
 
@@ -53,7 +53,7 @@ def test_rows_are_never_paired_against_their_labels():
         lambda: jaxgd.fit_many(decay, x, [y[::-1], y]),
     ]
     for call in calls:
-        with pytest.raises(jaxgd.InputError, match="label|index"):
+        with pytest.raises(jaxgd.InputError, match=r"label|index"):
             call()
 
 

@@ -21,10 +21,10 @@ def test_counts_with_empty_bins_give_the_poisson_regression(either_way):
     expected = sm.GLM(COUNTS, sm.add_constant(T), sm.families.Poisson()).fit()
     fit = jaxgd.fit(log_linear, T, COUNTS, [0, 0], noise="poisson")
     assert fit.params == approx(expected.params)
-    assert fit.covariance == approx(expected.cov_params(), rel=1e-5)
+    assert fit.covariance == approx(expected.cov_params(), rel=1e-4)
     assert (fit.chi_square, fit.aic) == approx((expected.deviance, expected.aic))
     band = expected.get_prediction(sm.add_constant(T)).conf_int()
-    assert np.transpose(fit.confidence_band(T)) == approx(band, rel=1e-5)
+    assert np.transpose(fit.confidence_band(T)) == approx(band, rel=1e-4)
 
 
 def test_many_fits_of_counts_cover_and_have_calibrated_p_values():

@@ -1,5 +1,6 @@
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,12 +13,24 @@ from tests.fitting.support import decay, numpy_decay
 
 U = np.linspace(0, 1, 200)
 SHAPES = {
-    "peak": (lambda x, xp, a, m, w, c: a * xp.exp(-(((x - m) / w) ** 2) / 2) + c, [2, 0.7, 0.02, 1], [0, 1, 1, 0]),
+    "peak": (
+        lambda x, xp, a, m, w, c: a * xp.exp(-(((x - m) / w) ** 2) / 2) + c,
+        [2, 0.7, 0.02, 1],
+        [0, 1, 1, 0],
+    ),
     "sine": (lambda x, xp, a, w, f: a * xp.sin(w * x + f), [2, 170, 1], [0, -1, None]),
     "sigmoid": (lambda x, xp, a, m, w: a / (1 + xp.exp((m - x) / w)), [2, 0.3, 0.02], [0, 1, 1]),
-    "breakpoint": (lambda x, xp, a, b, k: a + b * xp.maximum(x - k, 0) / x.max(), [1, 9, 0.8], [0, 0, 1]),
-    "two decays": (lambda x, xp, a, r, b, s: a * xp.exp(-r * x) + b * xp.exp(-s * x), [3, 40, 1, 2], [0, -1, 0, -1]),
-}  # fmt: skip
+    "breakpoint": (
+        lambda x, xp, a, b, k: a + b * xp.maximum(x - k, 0) / x.max(),
+        [1, 9, 0.8],
+        [0, 0, 1],
+    ),
+    "two decays": (
+        lambda x, xp, a, r, b, s: a * xp.exp(-r * x) + b * xp.exp(-s * x),
+        [3, 40, 1, 2],
+        [0, -1, 0, -1],
+    ),
+}
 
 
 def sine(x, w):
@@ -67,8 +80,6 @@ def test_the_search_keeps_within_bounds():
 
 
 def test_a_wrong_custom_rule_is_named():
-    import jax
-
     f = jax.custom_jvp(lambda u: jnp.exp(-u))
     f.defjvps(lambda du, value, u: -2 * value * du)
     y = numpy_decay(U, 3, 2) + np.random.default_rng(0).normal(0, 0.05, U.size)

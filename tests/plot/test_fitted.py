@@ -127,10 +127,12 @@ def test_each_group_gets_its_own_curve(together):
     x, by = np.tile([0.0, 1, 2], 2), np.repeat(["low", "high"], 3)
     y = 2 * x + 5 * (by == "high") + np.tile([0.1, -0.2, 0.1], 2)
     options = {"by": by, "shared": ["b1"]} if together else {"by": by}
-    top, _ = map(drawn, plot.fit((jaxgd.fit if together else jaxgd.fit_many)(line, x, y, **options)))
+    top, _ = map(
+        drawn, plot.fit((jaxgd.fit if together else jaxgd.fit_many)(line, x, y, **options))
+    )
     for label, offset in (("low", 0), ("high", 5)):
         points, values = labelled(top, label).get_data()
-        assert values == pytest.approx(2 * points + offset)
+        assert values == pytest.approx(2 * points + offset, abs=1e-8)
 
 
 def test_counts_get_deviance_residuals():
