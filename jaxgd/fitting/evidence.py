@@ -67,7 +67,8 @@ def is_better(
     A fit that failed sets no standard, so a constant does; unless it had most of the gain already.
     """
     dof, was = points - size, np.nan_to_num(old.chi_square, nan=np.inf, posinf=np.inf)
-    before = np.where(old.converged | (new.chi_square >= total), was, np.minimum(was, total))
+    is_first = ~np.asarray(old.converged) & (new.chi_square < np.minimum(was, total))
+    before, added = np.where(is_first, total, was), size - is_first
     with np.errstate(all="ignore"):
         costs = np.sort(found.minima, 1)
         gains = np.reshape(before / new.chi_square, (-1, 1)) * costs[:, :1] - costs
@@ -75,7 +76,7 @@ def is_better(
         rivals = 1 + (is_distinct & (gains[:, 1:] > RIVAL * gains[:, :1])).sum(1)
         # The descents reach only some of the minima, of which more points have more.
         chances = np.clip(np.maximum(rivals, dof / 4) ** 2, 1, found.tried)
-        is_clear = chance_of_fall(before, new.chi_square, size, dof) * chances < FALSE_SIGNAL
+        is_clear = chance_of_fall(before, new.chi_square, added, dof) * chances < FALSE_SIGNAL
         adds_little = abs(was - new.chi_square) < total - np.maximum(was, new.chi_square)
     is_rescue = (
         new.converged

@@ -50,7 +50,7 @@ class Feet(NamedTuple):
 
     @property
     def distances(self) -> Array:
-        return jnp.copysign(jnp.sqrt(self.squares), self.to_tangent)
+        return jnp.sqrt(self.squares) * jnp.where(self.to_tangent < 0, -1, 1)
 
 
 @jax.tree_util.register_dataclass

@@ -65,14 +65,11 @@ def test_a_gap_leaves_the_inputs_of_a_model_that_mixes_rows_whole():
         jaxgd.fit(lambda t, a: a * jnp.cumsum(t), y, t, missing="drop")
 
 
-def test_regress_keeps_the_digits_of_timestamps_without_64_bit_mode():
-    code = (
-        "import jaxgd, numpy as np; i = np.arange(50.0); f = jaxgd.regress(1.7e9 + i, 2 * i); "
-        "print(f.params['slope'], f.params['intercept'], f.predict(np.array([1.7e9 + 7]))[0])"
-    )
+def test_regress_refuses_to_lose_the_digits_of_timestamps_without_64_bit_mode():
+    code = "import jaxgd, numpy as np; i = np.arange(50.0); jaxgd.regress(1.7e9 + i, 2 * i)"
     environment = os.environ | {"JAX_ENABLE_X64": "0"}
-    output = subprocess.check_output([sys.executable, "-c", code], env=environment)
-    assert list(map(float, output.split())) == approx([2, -3.4e9, 14], rel=1e-4)
+    ended = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert b"x would lose its digits" in ended.stderr
 
 
 def by_odeint(t, k):
