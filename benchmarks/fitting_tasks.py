@@ -21,20 +21,16 @@ RANDOM = np.random.default_rng(0)
 TRUTH, START = [3, 1.3, 0.5], [2.0, 1.0, 0.3]
 
 
-def decay(t, height, rate, floor, xp=jnp):
-    return height * xp.exp(-rate * t) + floor
-
-
 def in_jax(t, height, rate, floor):
-    return decay(t, height, rate, floor)
+    return height * jnp.exp(-rate * t) + floor
 
 
 def in_numpy(t, height, rate, floor):
-    return decay(t, height, rate, floor, np)
+    return height * np.exp(-rate * t) + floor
 
 
 def profiles(events):
-    """A peak on a falling background. Each work gives our side, the peer's, and the peer's share."""
+    """A peak on a falling background."""
     sample = np.r_[RANDOM.normal(3, 0.4, events // 4), RANDOM.gamma(2, 1.2, events - events // 4)]
     start, bounds = [0.3, 2.9, 0.5, 1.8, 1.0], [(0, 1), (0, 9), (0.01, 5), (1, 9), (0.01, 9)]
 
@@ -167,6 +163,7 @@ WORKS = [
 
 
 def main(names=()):
+    """Each work gives our side, the peer's, and the share of the work that the peer does."""
     warnings.simplefilter("ignore")
     print("| Work | Beside | First call, ms | Ratio | Repeat, ms | Ratio |\n" + "|---" * 6 + "|")
     for work, title, peer, sizes in WORKS:

@@ -52,7 +52,7 @@ def fit_groups(
     start = start if joint.box is None else joint.box.admit(start, shown)
     refuse_too_few(joint.total("points"), start.size, joint.box)
 
-    if model.guessed and isinstance(table.data.noise, InBoth):  # as for one fit
+    if isinstance(table.data.noise, InBoth):  # as for one fit
         start = together(joint.on(LeastSquares.ordinary), start, joint.box)[0].x[0]
     job = _Job(model, table, joint, shown, options)
     is_guessed = bool(drawn_entries(joint.objective, model.guessed))

@@ -16,7 +16,6 @@ from jaxgd.fitting.residuals import least_squares, with_residuals
 from jaxgd.fitting.search import EQUAL, Found, Search, drawn_entries, feasible
 from jaxgd.fitting.solve import Solution, solve_if_plain
 from jaxgd.problem.least_squares import LeastSquares
-from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
 from jaxgd.runtime.devices import is_mesh
@@ -37,11 +36,6 @@ def solve_guessed(
 ) -> Solution:
     objective = problem.objective
     assert isinstance(objective, LeastSquares)
-    # With errors in x even a line has a second minimum, which the fit in y alone keeps clear of.
-    if isinstance(objective, Orthogonal) and (
-        ordinary := solve_if_plain(objective.ordinary(), problem.start)
-    ):
-        problem = replace(problem, start=ordinary.finding.x)
     if is_mesh(objective.sharding) or not drawn_entries(objective, model.guessed):
         return solve(problem)
 
@@ -57,7 +51,7 @@ def solve_guessed(
     first = solved_from(problem.start) if not is_plain else solve_if_plain(objective, problem.start)
     is_aliased = first is not None and _phase(objective, first) > np.pi * weighed.points
     if first is not None and first.status == Status.CONVERGED and not is_aliased:
-        residuals = objective.residuals(first.finding.x)
+        residuals = first.scaled()
         if is_robust:
             residuals = residuals.clip(-first.objective.scale, first.objective.scale)
         order = order_of(data.x, objective.points)

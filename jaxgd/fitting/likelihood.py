@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd.accelerate.door import accelerate
 from jaxgd.descent.request import judged
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.fitting.binding import kept_inside, restricted
@@ -16,6 +17,7 @@ from jaxgd.fitting.profile import Landscape
 from jaxgd.fitting.scaling import refuse_scaled
 from jaxgd.fitting.spread import on_bound, released_by, spread_of
 from jaxgd.inputs.arrays import positive_number
+from jaxgd.problem.agreement import same_gradient
 from jaxgd.problem.merit import merit
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
@@ -24,6 +26,7 @@ from jaxgd.verdict.finding import Cause
 from jaxgd.verdict.local import Local
 from jaxgd.verdict.messages import about_cause
 from jaxgd.verdict.standing import Standing, standing
+from jaxgd.verdict.tolerances import per_unit
 from jaxgd.verdict.verdict import examine
 
 HEAVY_WORK = 10**5  # numbers computed; with so many rows, the Hessian barely changes on a profile
@@ -53,12 +56,11 @@ def uncertainty(run: Run, errordef: float | None = None) -> Estimate:
     problem = request.traced(run.params)
     if problem.layout.size > MAX_PARAMETERS:
         raise InputError(f"A covariance is limited to {MAX_PARAMETERS:,} parameters.")
-    objective, x = judged(problem), problem.start
+    objective, x = _with_quick_hessian(judged(problem)), problem.start
     local, hessian, stands = _model(problem, objective, run)
     spread = spread_of(problem.layout, x, local, objective.bounds)
-    spread = replace(spread, scatter=math.sqrt(2 * rise), refit=Refit(request, run.params))
+    spread = replace(spread, scatter=math.sqrt(2 * rise), refit=Refit(request, run.params, hessian))
     if objective.bounds is not None and on_bound(objective.bounds, x).any():
-        hessian = objective.derivatives(x)[2] if hessian is None else hessian
         spread = replace(spread, released=released_by(hessian, objective, stands))
     if errordef is None:
         refuse_scaled(objective, x, spread.root)
@@ -69,8 +71,13 @@ def uncertainty(run: Run, errordef: float | None = None) -> Estimate:
     return Estimate(**spread.fields(), converged=True, status=Status.CONVERGED, message=message)
 
 
+def _with_quick_hessian(objective: Objective) -> Objective:
+    fast = accelerate(objective)
+    return replace(objective, for_hessian=fast.evaluator) if fast.evaluator.streams else objective
+
+
 def _model(problem: Problem, objective: Objective, run: Run) -> tuple[Local, Any, Standing | None]:
-    """The cost's model at its minimum; and under constraints, the Lagrangian's Hessian and them."""
+    """The cost's model at its minimum; its Hessian, or the Lagrangian's; and any constraints."""
     x, state, feasible = problem.start, run.checkpoint.run_state, objective.constraints
     duals = None
     if feasible is not None:
@@ -83,7 +90,7 @@ def _model(problem: Problem, objective: Objective, run: Run) -> tuple[Local, Any
     if finding.at_kink:
         raise InputError("The minimum lies at a kink, where curvature gives no errors.")
     if feasible is None or duals is None:
-        return finding.local, None, None
+        return finding.local, finding.local.hessian, None
     stands = standing(objective, x, duals)
     hessian = objective.derivatives(x)[2] + feasible.hessian(x, stands.rows.weights * stands.binds)
     local = restricted(run.cost, hessian, stands.gradients, finding.local.held, objective.eps)
@@ -94,6 +101,7 @@ def _model(problem: Problem, objective: Objective, run: Run) -> tuple[Local, Any
 class Refit:
     request: Any
     params: Any
+    hessian: np.ndarray
 
     def landscape(self, x: np.ndarray) -> Landscape:
         objective = judged(self.request.traced(self.params))
@@ -103,7 +111,10 @@ class Refit:
         )
         if objective.work * len(x) < HEAVY_WORK or objective.constraints is not None:
             return landscape
-        hessian = objective.derivatives(x)[2]
+        hessian, fast = self.hessian, accelerate(objective)
+        off = objective.clip(x + 2 * per_unit(abs(hessian.diagonal()))).astype(x.dtype)
+        if fast.evaluator.streams and same_gradient(objective, fast, off):
+            stack = Stack(fast, {})
 
         def rough(xs: np.ndarray, rows: np.ndarray) -> Points:
             cost, gradient = stack.map(Objective.value_and_grad, xs, rows)

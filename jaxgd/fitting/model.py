@@ -1,6 +1,8 @@
 """How a model is called with its parameters, at the time of a fit and afterwards."""
 
+import functools
 import inspect
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +22,8 @@ from jaxgd.program.program import Traced
 from jaxgd.program.tracing import Trace, require_callable, trace_user, unjitted
 from jaxgd.results import trees
 from jaxgd.results.trees import PyTree
+
+NO_DEFAULT = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
@@ -110,25 +114,40 @@ def read_model(
     if start is not None:
         shown, x = read_start(start)
     elif signature:
-        defaults = {p.name: 1.0 if p.default is p.empty else p.default for p in signature}
+        defaults = {
+            name: 1.0 if value is NO_DEFAULT else value for name, value in signature.items()
+        }
         shown, x = read_start(defaults)
         x = _inside(x, read_bounds(bounds, shown))
-        bare = {p.name for p in signature if p.default is p.empty}
+        bare = {name for name, value in signature.items() if value is NO_DEFAULT}
         guessed = tuple(i for name, i in zip(shown.leaf_names, shown.offsets) if name in bare)
     else:
         raise InputError("The model's signature names no parameters, so give a start.")
+    if shown.treedef.num_nodes == 1 and len(shown.shapes[0]) == 1:
+        layout = _scalars(x.size, x.dtype)
+        return _within(_named_in_order(function, layout, shown, signature), x, bounds), x
     params = shown.result(x)
     if isinstance(params, dict):
         _check_names(params, signature)
         return _within(Model(function, shown, shown, guessed=guessed), x, bounds), x
-    # Each entry of a vector is an argument of its own, named by the signature.
-    is_vector = isinstance(params, np.ndarray) and params.ndim == 1
-    parts = params if is_vector or isinstance(params, list | tuple) else [params]
+    parts = params if isinstance(params, list | tuple) else [params]
     layout, _ = read_start([np.asarray(part) for part in parts])
-    if len(signature) >= len(parts) == layout.size:
-        names = tuple(parameter.name for parameter in signature[: len(parts)])
+    return _within(_named_in_order(function, layout, shown, signature), x, bounds), x
+
+
+@functools.lru_cache(maxsize=64)
+def _scalars(size: int, dtype: np.dtype) -> Layout:
+    """Each entry of a vector is an argument of its own."""
+    return read_start([np.zeros((), dtype)] * size)[0]
+
+
+def _named_in_order(
+    function: Callable[..., Any], layout: Layout, shown: Layout, signature: dict[str, Any]
+) -> Model:
+    if len(signature) >= layout.treedef.num_nodes - 1 == layout.size:
+        names = tuple(signature)[: layout.size]
         layout, shown = replace(layout, leaf_names=names), replace(shown, labels=names)
-    return _within(Model(function, layout, shown), x, bounds), x
+    return Model(function, layout, shown)
 
 
 def _within(model: Model, start: np.ndarray, bounds: Any) -> Model:
@@ -146,21 +165,30 @@ def _inside(x: np.ndarray, box: Bounds | None) -> np.ndarray:
     return end + np.sign(end - x) * inward
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
+    """The default of each after x, by name; or nothing, if it takes *args or **kwargs."""
+    is_simple = type(function) is types.FunctionType and not vars(function)
+    if is_simple and not (function.__defaults__ or function.__kwdefaults__):
+        return _without_defaults(function.__code__)
     try:
         parameters = list(inspect.signature(function).parameters.values())[1:]
     except (TypeError, ValueError):
-        return []
-    return (
-        [] if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters) else parameters
-    )
+        return {}
+    is_open = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    return {} if is_open else {p.name: p.default for p in parameters}
 
 
-def _check_names(start: dict[Any, Any], signature: list[inspect.Parameter]) -> None:
-    known = [parameter.name for parameter in signature]
-    if known and (extra := [name for name in start if name not in known]):
+def _without_defaults(code: types.CodeType) -> dict[str, Any]:
+    """The usual case, in a tenth of the time that `inspect` takes."""
+    is_open = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    names = () if is_open else code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    return dict.fromkeys(names, NO_DEFAULT)
+
+
+def _check_names(start: dict[Any, Any], signature: dict[str, Any]) -> None:
+    if signature and (extra := [name for name in start if name not in signature]):
         raise unknown_name(
-            "The model is called as model(x, **start), but its parameter", extra[0], known
+            "The model is called as model(x, **start), but its parameter", extra[0], signature
         )
-    if missing := [p.name for p in signature if p.default is p.empty and p.name not in start]:
+    if missing := [n for n, value in signature.items() if value is NO_DEFAULT and n not in start]:
         raise InputError(f"start gives no value for the model's parameter {missing[0]!r}.")

@@ -28,7 +28,7 @@ from jaxgd.program.program import Program, trace
 from jaxgd.program.tracing import Trace
 from jaxgd.runtime.cache import MAX_COMPILED
 
-SHIFT_WORK = 20  # evaluations of the model that finding the shifts in x is worth
+SHIFT_WORK = 3  # times the work of an evaluation without them, for the shifts in x
 
 
 def trace_model(model: Model, data: Observations) -> tuple[Model, Trace]:

@@ -28,7 +28,6 @@ from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Fit
 from jaxgd.runtime import devices
-from jaxgd.runtime.cache import run_compiled
 from jaxgd.verdict.local import from_gram
 
 
@@ -73,10 +72,7 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
             observed = from_gram(objective, x)
         spread = replace(spread, root=observed.axes) if observed.is_regular else spread
 
-    if devices.is_mesh(objective.sharding):  # the residuals stay sharded
-        scaled = run_compiled(LeastSquares.residuals, objective, x)
-    else:
-        scaled = objective.residuals(x)
+    scaled = solution.scaled()
     is_exact = isinstance(objective, Counts) or (
         scaled.dtype == np.float64 and local.root is not None
     )

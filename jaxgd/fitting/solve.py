@@ -16,12 +16,16 @@ from jaxgd.fitting.binding import restricted
 from jaxgd.fitting.linear import solve_linear
 from jaxgd.fitting.plain import solve_plain
 from jaxgd.gradients.locate import locate_not_finite
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.plan import Stage, default_plan
 from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
+from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.devices import is_mesh
 from jaxgd.verdict.finding import Cause, Finding, Kind
 from jaxgd.verdict.local import Local, from_normal_equations
 from jaxgd.verdict.messages import CENTRE
@@ -41,6 +45,14 @@ class Solution:
     steps: int
     method: str
     standing: Standing | None = None  # of any constraints
+    residuals: np.ndarray | None = None  # if they came with it
+
+    def scaled(self) -> Array:
+        """The objective's residuals. They stay sharded, if the data are."""
+        objective, x = self.objective, self.finding.x
+        if is_mesh(objective.sharding):
+            return run_compiled(type(objective).residuals, objective, x)
+        return objective.residuals(x) if self.residuals is None else self.residuals
 
 
 def is_linear(objective: Any) -> bool:
@@ -122,12 +134,14 @@ def least_squares_model(solution: Solution, objective: Any) -> Local:
 
 def solve_if_plain(objective: LeastSquares, start: np.ndarray) -> Solution | None:
     """The solution, if a few steps lead to a clear minimum."""
+    # With errors in x even a line has a second minimum, which the fit in y alone keeps clear of.
+    if isinstance(objective, Orthogonal) and (near := solve_plain(objective.ordinary(), start)):
+        start = near.finding.x
     if (plain := solve_plain(objective, start)) is None:
         return None
-    message = converged_message(objective, *plain)
-    return Solution(
-        objective, plain[0], Status.CONVERGED, message, plain[1], LevenbergMarquardt.name
-    )
+    finding, steps, residuals = plain
+    ending = Status.CONVERGED, converged_message(objective, finding, steps), steps
+    return Solution(objective, finding, *ending, LevenbergMarquardt.name, None, residuals)
 
 
 def _descend(

@@ -176,8 +176,10 @@ def spread_of(layout: Layout, x: np.ndarray, local: Local, box: Bounds | None) -
     """From the cost's model at its minimum."""
     size, curvature = len(x), local.hessian_diagonal
     units = np.where(curvature > 0, curvature, 1) ** -0.5
-    without_effect = np.eye(size)[~local.held & (curvature == 0)]
-    flat = np.reshape([*local.doubtful, *without_effect], (-1, size)).T
+    flat = np.empty((size, 0))
+    if len(local.doubtful) or not curvature.all():
+        without_effect = np.eye(size)[~local.held & (curvature == 0)]
+        flat = np.reshape([*local.doubtful, *without_effect], (-1, size)).T
     root = np.full((size, 1), np.nan) if local.root is None else local.root
     return Spread(layout, x, root, flat, units, box)
 

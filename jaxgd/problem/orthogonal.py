@@ -19,6 +19,7 @@ from jaxgd.runtime.control import is_tracing
 
 SHIFTS = 2  # their position in the function's data, after y and the weights
 MAX_TURNS = 60  # a smooth model takes about 5; a foot at a kink is found by halving
+SETTLED = 0.4  # a power of eps: the worst point then has six digits, and its distance twelve
 LEAST_CURVATURE = 0.1  # of Gauss-Newton's, so that a secant step is at most 10 times as long
 
 
@@ -77,7 +78,7 @@ class Orthogonal(LeastSquares):
 
     def _feet(self, x: Array) -> Feet:
         """Gauss-Newton steps for all points at once, each with a secant's length."""
-        leaves, settled = self.layout.leaves(lax.stop_gradient(x)), self.eps**0.6
+        leaves, settled = self.layout.leaves(lax.stop_gradient(x)), self.eps**SETTLED
 
         def unsettled(state: tuple[Feet, Array, Array]) -> Array:
             feet, curvature, turns = state

@@ -49,7 +49,7 @@ def test_a_curved_constraint_that_binds_equals_a_model_without_that_parameter(op
         assert fit.multipliers["area"] == approx(
             (higher.chi_square - lower.chi_square) / 0.002, 1e-4
         )
-        ends = pickle.loads(pickle.dumps(fit)).interval(profile=True)
+        ends = fit.interval(profile=True)
         assert [e["rate"] for e in ends] == approx(
             [e["rate"] for e in expected.interval(profile=True)], 1e-4
         )
@@ -58,9 +58,9 @@ def test_a_curved_constraint_that_binds_equals_a_model_without_that_parameter(op
 def test_a_slack_constraint_changes_no_error_but_ends_a_profile():
     free = jaxgd.fit(decay, T, Y, [1, 1])
     limit = free.params[1] + free.stderr[1]
-    fit = jaxgd.fit(decay, T, Y, [1, 1], constraints=jaxgd.at_most(lambda p: p[1], limit))
+    fit = jaxgd.fit(decay, T, Y, [1, 1], constraints=jaxgd.at_most(jnp.asarray, [9, limit]))
     assert_same_errors(fit, free, T)
-    low, high = fit.interval(profile=True)
+    low, high = pickle.loads(pickle.dumps(fit)).interval(profile=True)
     assert (low[1], high[1]) == approx((free.interval(profile=True).low[1], limit), rel=1e-5)
 
 
