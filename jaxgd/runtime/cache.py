@@ -26,7 +26,8 @@ def run_compiled(
     """
     refuse_if_forked()
     leaves, treedef = jax.tree.flatten(arguments)
-    return _jitted(function, treedef, sharding, options, tuple(static.items()))(*leaves)
+    with jax.disable_jit(False):  # the cost is traced anyway, and a loop's idle steps would crawl
+        return _jitted(function, treedef, sharding, options, tuple(static.items()))(*leaves)
 
 
 def replayed(function: Callable[..., Any], *arguments: Any) -> Any:
