@@ -1,5 +1,6 @@
 """Python drives the chunks, which is what allows history, progress, rules and Ctrl-C."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -58,7 +59,8 @@ def _take_steps(stepper: Stepper, began: float, bar: Progress) -> None:
         if interrupted:
             raise KeyboardInterrupt
         if max(counts) == pace:
-            pace = int(np.clip(pace * min(CHUNK_SECONDS / (seconds + 1e-9), 16), 1, stepper.length))
+            growth = min(CHUNK_SECONDS / (seconds + 1e-9), 16)
+            pace = min(math.ceil(pace * growth), stepper.length)
         bar.advance(sum(kept), min(descent.last_cost for descent in group))
 
 

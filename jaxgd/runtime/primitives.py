@@ -1,7 +1,7 @@
 """JAX's primitives in NumPy. Each rule takes the parameters and the avals, and gives a function.
 
-A rule gives None where the two might differ, as in a cast of a float to an integer. The program
-is then compiled, as is one with a primitive that is not here.
+A rule gives None where the two might differ. The operation is then compiled, as is one that is not
+here.
 """
 
 import functools
@@ -30,6 +30,9 @@ ON_ANY: dict[str, Function] = {
     "sign": np.sign,
     "square": lambda x: x * x,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "real": np.real,
+    "imag": np.imag,
+    "conj": np.conj,
     "copy": lambda x: x,
     "stop_gradient": lambda x: x,
     "name": lambda x: x,
@@ -57,20 +60,27 @@ REDUCTIONS = {
 }
 RUNNING = {"cumsum": np.add, "cumprod": np.multiply, "cummax": np.maximum, "cummin": np.minimum}
 PLAIN_TYPES = {np.dtype(code) for code in "?bBhHiIlLqQfd"}
+COMPLEX_TYPES = {np.dtype(code) for code in "FD"}
+ON_EMPTY = {"add", "add_any", "sub", "mul", "neg", "slice", "split", "pad", "concatenate", "rev"}
+ON_EMPTY |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type"}
+ON_COMPLEX = {*ON_EMPTY, "real", "imag", "conj", "complex", "abs", "div", "exp", "square", "stack"}
+ON_COMPLEX |= {"integer_pow", "reduce_sum", "dot_general", "select_n", "eq", "ne", "unstack"}
 
 
 def in_numpy(name: str, params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function | None:
     """The primitive on arrays like `inputs`, whose (first) result is like `out`."""
-    if not PLAIN_TYPES.issuperset(aval.dtype for aval in (*inputs, out)):
+    avals = (*inputs, out)
+    types = PLAIN_TYPES | COMPLEX_TYPES if name in ON_COMPLEX else PLAIN_TYPES
+    if not types.issuperset(aval.dtype for aval in avals) or params.get("out_dtype") is not None:
         return None
-    if any(0 in aval.shape for aval in (*inputs, out)) or params.get("out_dtype") is not None:
+    if name not in ON_EMPTY and any(0 in aval.shape for aval in avals):
         return None
     if name in ON_ANY:
         return ON_ANY[name]
     if name in ("div", "rem") and out.dtype.kind in "iu":
         return functools.partial(_divided, name == "rem")
     if name in ON_FLOATS:
-        return ON_FLOATS[name] if inputs[0].dtype.kind == "f" else None
+        return ON_FLOATS[name] if inputs[0].dtype.kind in "fc" else None
     if name in REDUCTIONS:
         reduce, axes, dtype = REDUCTIONS[name].reduce, tuple(params["axes"]), out.dtype
         return lambda x: reduce(x, axes, dtype)
@@ -105,7 +115,7 @@ def _whole_power(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Fun
             return x if n == 1 else np.ones_like(x) if n == 0 else 1 / power(-n, x)
         return power(n // 2, x * x) * x if n % 2 else power(n // 2, x * x)
 
-    is_safe = params["y"] >= 0 or out.dtype.kind == "f"
+    is_safe = params["y"] >= 0 or out.dtype.kind in "fc"
     return functools.partial(power, params["y"]) if is_safe else None
 
 
@@ -116,8 +126,20 @@ def _rounded(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Functio
 def _converted(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function | None:
     old, new = inputs[0].dtype, out.dtype
     if old.kind == "f" and new.kind in "iu":  # XLA saturates, where NumPy leaves it undefined
-        return None
+        low, high = new.type(np.iinfo(new).min), new.type(np.iinfo(new).max)
+        return lambda x: np.select([x >= high, x <= low, x == x], [high, low, x.astype(new)], 0)[()]
+    if old.kind == "c" and new.kind != "c":
+        return (lambda x: x.real.astype(new)) if new.kind == "f" else None
     return (lambda x: x) if old == new else lambda x: x.astype(new)
+
+
+def _complex(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function:
+    def joined(real: Any, imag: Any) -> Any:
+        result = np.empty(out.shape, out.dtype)
+        result.real, result.imag = real, imag
+        return result[()]
+
+    return joined
 
 
 def _selected(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function | None:
@@ -239,6 +261,7 @@ RULES: dict[str, Rule] = {
     "integer_pow": _whole_power,
     "round": _rounded,
     "convert_element_type": _converted,
+    "complex": _complex,
     "select_n": _selected,
     "broadcast_in_dim": _broadcast,
     "reshape": lambda p, inputs, out: None if p["dimensions"] else _reshaped(p, inputs, out),

@@ -13,10 +13,9 @@ from jaxgd.program.program import Program, trace, usual_promotion
 from jaxgd.runtime import budget
 from jaxgd.runtime.cache import MAX_COMPILED, run_compiled
 from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
-from jaxgd.runtime.interpreter import Interpreter, OverBudget, Unsupported
+from jaxgd.runtime.interpreter import COMPILED_CALL, Interpreter, OverBudget, Unsupported
 
 EXPECTED_CALLS = 4  # what is called once is usually called a few times more
-COMPILED_CALL = 30  # microseconds that a call of compiled code takes, whatever its work
 LARGEST = 2**22  # numbers in one array; XLA fuses larger ones away, where NumPy would hold them all
 
 

@@ -98,6 +98,33 @@ def test_a_while_loop_that_goes_on_for_long_is_compiled(compiles):
     assert compiles
 
 
+def test_a_factorisation_is_compiled_by_itself_and_serves_other_costs(compiles):
+    def cost(p, scale):
+        return jnp.sum((jnp.linalg.cholesky(jnp.diag(p)) - scale * np.diag([1.0, 2.0])) ** 2)
+
+    assert jaxgd.minimize(cost, [1, 1], (2.0,)).params == approx([4, 16])
+    compiles.clear()
+    assert jaxgd.minimize(lambda p: 2 * cost(p, 3), [1, 1]).params == approx([9, 36])
+    assert not compiles
+
+
+def test_a_mask_times_nan_is_zero_as_it_is_in_jax(either_way):
+    def cost(p, y, present):
+        return jnp.sum(present * (p - y)) ** 2
+
+    y = jnp.array([1, np.nan, 3])
+    assert cost(0.0, y, y == y) == 16
+    assert jaxgd.minimize(cost, 0, (y, y == y)).params == approx(2)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint8", "uint64"])
+def test_a_cast_to_integers_saturates_as_it_does_in_jax(dtype):
+    x = np.array([np.nan, np.inf, -np.inf, 2.0**63, -(2.0**63), 2.0**64, 255.5, -1.5, -0.5, 7.9])
+    program, _, _ = trace(lambda x: x.astype(dtype), x)
+    (found,) = Interpreter(program).bind()(x)
+    assert (found.dtype, found.tolist()) == (dtype, jnp.asarray(x).astype(dtype).tolist())
+
+
 INDEXING = [
     lambda m, i: m[i],
     lambda m, i: m[:, i],
@@ -106,6 +133,7 @@ INDEXING = [
     lambda m, i: jnp.take_along_axis(m[:, :, 0], jnp.stack([i, i, i]), 1),
     lambda m, i: jax.vmap(lambda row, k: lax.dynamic_slice(row, (k, k), (2, 2)))(m, i[:3]),
     lambda m, i: m.at[i].add(m[0]),
+    lambda m, i: lax.associative_scan(jnp.add, abs(jnp.exp(1j * m) / (i[0] + m * 2j) ** -2 + 1)),
     lambda m, i: lax.pad(m * i[0], 0.5, [(-1, 2, 0), (1, -2, 1), (-2, -1, 2)]),
     lambda m, i: m.at[:, i, 0].add(1.5, mode="clip"),
     lambda m, i: lax.dynamic_update_slice(m, m[:2, :2, :1] * 3, (i[0], i[1], i[2])),
