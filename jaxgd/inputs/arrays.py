@@ -57,6 +57,8 @@ def to_array(value: Any, name: str, masked_as_nan: bool = False) -> Array:
     kind = value.dtype.kind
     if kind == "c":
         raise InputTypeError(f"{name} is complex. Pass its real and imaginary parts separately.")
+    if value.dtype.names:
+        raise InputTypeError(f"{name} is a structured array. Pass its fields one by one.")
     if kind in "SUT":
         raise InputTypeError(f"{name} holds text. Convert it to numbers first.")
     if kind in "mM":

@@ -14,6 +14,7 @@ from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import is_table, to_array
 
 LIBRARIES = ("pandas", "polars")
+SAMPLED = 100  # enough for a row of a frame, whose values are of mixed kinds
 MAY_WRAP = (operator.add, operator.sub, operator.mul, operator.pow)
 
 
@@ -56,12 +57,12 @@ def like(original: Any, new: Any) -> Any:
 
 
 def holds_numbers(series: Any) -> bool:
-    """Judged by its first value, since a column of text may be long."""
+    """Judged by its first values, since a column of text may be long."""
     if isinstance(series.dtype, np.dtype) and series.dtype != object:
         return series.dtype.kind in "biuf"
     present = series.dropna() if library_of(series) == "pandas" else series.drop_nulls()
     try:
-        return to_array(take_rows(present, slice(1)), "").ndim == 1
+        return to_array(take_rows(present, slice(SAMPLED)), "").ndim == 1
     except InputTypeError:
         return False
 

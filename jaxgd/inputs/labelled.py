@@ -66,6 +66,8 @@ class Labelled:
                 self.array if name == "values" else lambda *a, **k: jnp.asarray(self.array, *a, **k)
             )
         if name in REDUCTIONS:
+            if self.library == "polars" and name in ("std", "var"):
+                return lambda ddof=1, axis=0, **options: self._reduced(name, 0, ddof, **options)
             return lambda axis=0, **options: self._reduced(name, AXES.get(axis, axis), **options)
         if name in ELEMENTWISE:
             return lambda *a, **k: combine(ELEMENTWISE[name], self, *a, **k)
@@ -84,8 +86,6 @@ class Labelled:
         if self.is_frame and self.library == "polars":
             raise unknown(f".{name}")
         if name in ("std", "var"):  # both libraries divide by n - 1, where NumPy divides by n
-            if self.library == "polars" and axis:  # which takes ddof first
-                ddof, axis = axis, 0
             options["ddof"] = ddof
         result = getattr(jnp, name)(self.array, axis, **options)
         if result.ndim != 1 or axis is None:

@@ -48,6 +48,18 @@ def refuse_column_against_vector(program: Program, names: Sequence[str]) -> None
                 )
 
 
+def refuse_matrix_operators(program: Program, matrices: dict[int, str]) -> None:
+    """`matrices` name the inputs that were `np.matrix`, whose `*` is not an array's."""
+    for op in program.ops if matrices else ():
+        for name in [matrices[slot] for slot in op.inputs if slot in matrices]:
+            is_scaling = op.name == "mul" and not all(program.avals[s].ndim for s in op.inputs)
+            if op.name in ("mul", "integer_pow") and not is_scaling:
+                raise InputError(
+                    f"{name} is an np.matrix, for which * and ** are matrix products{line_of(op)}. "
+                    f"Pass np.asarray({name}), and write @ for a matrix product."
+                )
+
+
 def refuse_pairing_against_labels(program: Program, sources: dict[int, tuple[str, Any]]) -> None:
     """`sources` give the name and the pandas index of some inputs, by their slots.
 

@@ -36,6 +36,9 @@ def at_full_precision(function: Traced) -> Traced:
         converts = [op for op in converts if program.avals[op.inputs[0]].dtype.itemsize >= 4]
     varying = program.downstream(params)
     begun = {op.outputs[0] for op in converts if not _is_asked_for(op)}
+    stemming = program.downstream(begun)  # `jnp.quantile` works in float64, and then rounds
+    inner = (op for op in program.ops if op.within and _is_to_single(op, program, "f"))
+    begun |= {op.outputs[0] for op in inner if op.inputs[0] in stemming - varying}
     readers = (op for op in program.ops if not begun.isdisjoint(op.inputs))
     if not any(_can_widen(op, program, varying - begun) for op in readers):
         return function

@@ -15,7 +15,11 @@ from jaxgd.inputs.labelled import NotTraceable
 from jaxgd.inputs.layout import Layout
 from jaxgd.inputs.sparse import Sparse
 from jaxgd.inputs.stand_in import Sources, is_stand_in
-from jaxgd.program.broadcasting import refuse_column_against_vector, refuse_pairing_against_labels
+from jaxgd.program.broadcasting import (
+    refuse_column_against_vector,
+    refuse_matrix_operators,
+    refuse_pairing_against_labels,
+)
 from jaxgd.program.failures import in_users_terms, is_about_tracing
 from jaxgd.program.integers import with_exact_integers
 from jaxgd.program.intervals import Interval, within_bounds
@@ -172,6 +176,9 @@ def _trace(
     names = [*layout.leaf_names, *result.data_names]
     refuse_column_against_vector(traced.program, names)
     slots = traced.program.inputs[len(layout.shapes) :]
+    given_at = zip(slots, arguments.positions, arguments.names)
+    matrices = {s: name for s, i, name in given_at if type(arguments.leaves[i]) is np.matrix}
+    refuse_matrix_operators(traced.program, matrices)
     refuse_pairing_against_labels(traced.program, {slots[i]: found[i] for i in found})
     traced = traced if swappable else with_sparse_products(traced)
     names += [CLOSED_OVER] * (len(traced.program.inputs) - len(names))

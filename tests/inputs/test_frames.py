@@ -169,3 +169,18 @@ def test_new_data_is_made_like_the_old(frame):
     assert like(template, [[1, 2]])["b"].to_list() == [2]
     assert like(template, {"b": [3, 4], "a": 0})["a"].to_list() == [0, 0]
     assert take_rows(like(template["a"], X), X > 3).to_list() == [4, 8]
+
+
+def test_polars_takes_ddof_first_and_a_row_may_mix_numbers_with_dates():
+    assert value(lambda p, s: (s * p).std(0), 2.0, pl.Series([1.0, 3.0])) == approx(2)
+    frame = pd.DataFrame({"x": [1.0, 2.0], "day": pd.date_range("2020", periods=2)})
+    assert value(lambda p, d: sum(p * row["x"] for _, row in d.iterrows()), 2.0, frame) == 6
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_numpys_other_kinds_of_array_keep_their_meaning_or_are_refused():
+    assert value(lambda p, r: p * r.a.sum(), 1.0, np.rec.array([(1, 2), (3, 4)], names="a,b")) == 4
+    matrix = np.matrix([[1.0, 2], [3, 4]])
+    assert value(lambda w, m: jnp.sum(2.0 * m @ w), [1, 1], matrix) == 20
+    with pytest.raises(jaxgd.InputError, match=r"np\.matrix.*write @"):
+        value(lambda w, m: jnp.sum(m * w), np.ones((2, 1)), matrix)

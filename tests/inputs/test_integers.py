@@ -185,3 +185,8 @@ def test_digits_that_float32_would_lose_are_refused_with_64_bit_mode_off():
         with pytest.raises(jaxgd.InputError, match="x would lose its digits"):
             jaxgd.regress(1.7e9 + i, 2 * i)
         assert traced(jnp.mean, 2000 + i / 7) == approx(2003.5)
+
+
+def test_a_quantile_of_integers_keeps_its_digits():
+    counts = np.int32([2_000_000_000, -2_000_000_000, 7, 123_456_789])
+    assert traced(lambda i: jnp.percentile(i, 30), counts) == approx(-199_999_993.7, rel=1e-14)
