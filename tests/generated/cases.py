@@ -111,7 +111,13 @@ NOT_FINITE = [
 ]
 INTEGERS = ["i", "(i - j)", "(i * j)", "jnp.abs(i - j)", "(i + j) // 3", "(-i)", "(i * 300)"]
 INTEGERS += ["i ** 2", "jnp.maximum(i - j, 0)", "(i - i.max())", "jnp.where(mask, i + j, j)"]
-INTEGERS += ["(1 * (i > j))", "(mask * i * 7)", "jnp.sum(mask)", "(i[::-1] + i)", "(i + j > 120)"]
+INTEGERS += [
+    "(1 * (i > j))",
+    "(mask * i * 7)",
+    "jnp.sum(mask)",
+    "(i[::-1] + i)",
+    "(1 * (i + j > 120))",
+]
 OF_INTEGERS = [
     "a * {0} / 255",
     "jnp.sin({0}) * b",
@@ -164,6 +170,10 @@ class Case:
 
     def cost(self, p, *data):
         return self._function(p["a"], p["b"], p["w"], p["u"], *data)
+
+    def of_two(self, a, b, *data):
+        """With the other parameters at their start."""
+        return self._function(a, b, *jax.device_put((self.start["w"], self.start["u"])), *data)
 
     @property
     def eps(self):

@@ -97,6 +97,9 @@ def check_descent(case, reference):
         return False
     check_costs(run, reference)
     for here, there in itertools.pairwise(points(run)[: None if run.status == "completed" else -1]):
+        if not np.isfinite(flat(there)).all():  # a NaN in a parameter that the cost can do without
+            assert reference.is_ever_not_finite(here), case
+            break
         rounding = 2 * case.eps * np.abs(flat(there)).max() / rate
         reference.check((flat(here) - flat(there)) / rate, here, GRADIENT, rounding)
     return True
@@ -108,7 +111,7 @@ def check_grid(case, reference):
     axes = {name: axis.astype(case.start[name].dtype) for name, axis in axes.items()}
     cells = [case.start | dict(zip(axes, cell)) for cell in itertools.product(*axes.values())]
     try:
-        surface = jaxgd.grid_search(lambda p, *d: case.cost(case.start | p, *d), axes, case.data)
+        surface = jaxgd.grid_search(lambda p, *d: case.of_two(*p.values(), *d), axes, case.data)
     except jaxgd.NotFiniteError:
         assert all(reference.is_ever_not_finite(cell, VALUE) for cell in cells), case
         return
@@ -141,7 +144,7 @@ def test_a_fit_predicts_what_calling_the_model_gives(seed, way):
     y += np.random.default_rng(seed).normal(size=y.shape) / 100
 
     def model(x, a, b):
-        return case.cost(case.start | {"a": a, "b": b}, *x.values())
+        return case.of_two(a, b, *x.values())
 
     try:
         fit = jaxgd.fit(model, x, y, {name: case.start[name] for name in "ab"})
