@@ -19,6 +19,7 @@ LOOP_COMPILE, LOOP_COMPILE_PER_OP = 100_000, 3000  # for each operation of the c
 TURN, TURN_PER_NUMBER = 30, 2e-3  # what a turn of a loop loses by running from Python
 SQUARED_FROM = 2000  # operations; XLA's time for a longer program grows as its square
 MOST_OPS = 50  # a longer cost is compiled by itself, so that its length no longer slows the loop
+ENDLESS = 1e13  # microseconds
 
 forced: bool | None = None  # for tests: True runs all that it can from Python, and False nothing
 
@@ -41,7 +42,7 @@ class Account:
 
     @property
     def microseconds_left(self) -> float:
-        return sys.maxsize if forced or forks.has_lost_threads else min(self.balance, sys.maxsize)
+        return ENDLESS if forced or forks.has_lost_threads else min(self.balance, ENDLESS)
 
     def charge(self, goes: float, microseconds: float = 0) -> None:
         self.balance -= self.price * goes + microseconds

@@ -27,7 +27,7 @@ class Unsupported(Exception):
 
 
 class OverBudget(Exception):
-    """A `while_loop` has gone on for as long as a compile would take."""
+    """A `while_loop` has gone on for so long that a compile would pay."""
 
 
 @dataclass

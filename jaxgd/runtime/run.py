@@ -16,6 +16,7 @@ from jaxgd.runtime.devices import OptionalSharding, is_one_cpu, to_host
 from jaxgd.runtime.interpreter import COMPILED_CALL, Interpreter, OverBudget, Unsupported
 
 EXPECTED_CALLS = 4  # what is called once is usually called a few times more
+LOOP_CALLS = 32  # a `while_loop` that could not be afforded this often is compiled at once
 LARGEST = 2**22  # numbers in one array; XLA fuses larger ones away, where NumPy would hold them all
 
 
@@ -57,7 +58,7 @@ class Runner:
         if plan is None or not plan.account.affordable(EXPECTED_CALLS):
             return to_host(self._compiled(*arguments))
         meter = plan.interpreter.meter
-        meter.left = allowed = plan.account.microseconds_left
+        meter.left = allowed = plan.account.microseconds_left / LOOP_CALLS
         try:
             if self._call is None:
                 self._call = plan.interpreter.bind([*plan.constants, *self._fixed])
@@ -87,7 +88,7 @@ class _Plan:
         count = len(self.constants)
         self.interpreter = Interpreter(program.with_last_inputs_first(count), count + fixed)
         loss = max(self.interpreter.microseconds - COMPILED_CALL, 0)
-        self.account = budget.function_account(len(self.interpreter.program.ops), loss)
+        self.account = budget.function_account(self.interpreter.program.operations, loss)
         if _seeks_its_extreme(program):
             self.account.balance = math.inf
 
