@@ -15,6 +15,7 @@ from jaxgd.verdict.tolerances import NEARLY, digits
 
 CHOSEN = (Status.COMPLETED, Status.STOPPED)
 RUN_OFF = 2.5  # orders of magnitude; a start is seldom that far out
+SHORTEST_TAIL, LONGEST_TAIL = 8, 750  # steps; after the second, exp has underflowed
 LEAVE_OUT = "leave out method= to let jaxgd choose one"
 
 
@@ -25,6 +26,11 @@ def explain(descent: Descent, status: Status, finding: Finding, fault: str = "")
     match status:
         case Status.CONVERGED:
             return converged_message(objective, finding, descent.steps)
+        case Status.DIVERGED if descent.method.adaptive:
+            return (
+                f"After {steps} a step crossed an edge at which the cost leaps up. Set a bound "
+                "just short of that edge. The parameters are the best that were met."
+            )
         case Status.DIVERGED:
             return (
                 f"Diverged after {steps}: the cost grew. {_rate_advice(descent, finding)} "
@@ -105,7 +111,7 @@ def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
         return ""
     if descent.draws is not None:
         return "Minibatches leave noise in the parameters. To finish, pass this run as a start."
-    if method.adaptive and status not in CHOSEN and (drift := _drift(descent, finding)):
+    if method.adaptive and status not in CHOSEN and (drift := _drift(descent, status, finding)):
         return drift
     if method.adaptive and objective.traits.kinked and status not in CHOSEN:
         return (
@@ -124,12 +130,18 @@ def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
     )
 
 
-def _drift(descent: Descent, finding: Finding) -> str:
-    """Names the parameters that have changed by orders of magnitude and are still not settled."""
+def _drift(descent: Descent, status: Status, finding: Finding) -> str:
+    """Names the parameters that have come a long way and are still far from settled."""
     start, x, traits = descent.run_state.start, finding.x, descent.judged.traits
     with np.errstate(all="ignore"):
         orders = np.abs(np.log10(np.abs(x / np.where(start == 0, 1, start))))
-    is_off = (orders > RUN_OFF) & (finding.left > NEARLY) & (np.abs(x) > (start == 0))
+    is_off = (orders > RUN_OFF) & (np.abs(x) > (start == 0))
+    is_off &= finding.left > (NEARLY if status == Status.STALLED else 1)
+    if traits.fading and status == Status.STALLED:
+        # Along an exponential tail the step stays as long, however far the run has come.
+        step = np.abs(finding.local.step)
+        is_tail = (SHORTEST_TAIL * step < np.abs(x - start)) & (np.abs(x) > np.abs(start))
+        is_off |= is_tail & (step > np.abs(x) / LONGEST_TAIL) & (finding.left > 1)
     if traits.degree <= 2 or traits.kinked or not is_off.any():
         return ""
     name = descent.judged.layout.name

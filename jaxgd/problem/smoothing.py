@@ -1,6 +1,5 @@
 """A cost with its corners rounded: abs, maximum, minimum and relu, each over a given width."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -69,7 +68,6 @@ def _evaluate(
     return function.program.run([*objective.layout.leaves(x), *function.data], apply)[0]
 
 
-@functools.singledispatch
 def corner_offsets(objective: Objective, x: Array) -> list[Array]:
     """For each corner, how far its argument is from it."""
     offsets = []
@@ -94,7 +92,6 @@ class Smoothed(Objective):
         return _evaluate(self, x, rounded)
 
 
-@functools.singledispatch
 def smoothed(objective: Objective, widths: Array) -> Objective:
     parts = {field.name: getattr(objective, field.name) for field in fields(Objective)}
     return Smoothed(**parts, widths=widths)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
-from jaxgd.methods.linear import generic, inner
+from jaxgd.methods.linear import generic, inner, times
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.runtime.control import either, once_if
 from jaxgd.verdict import kinks
@@ -18,6 +18,7 @@ from jaxgd.verdict.rows import for_each, kept, unit_rows
 from jaxgd.verdict.singular import is_singular
 from jaxgd.verdict.tolerances import (
     CLEARLY,
+    CURVE_REACH,
     DRIFT,
     LADDER,
     LOPSIDED,
@@ -27,11 +28,14 @@ from jaxgd.verdict.tolerances import (
     RATIO,
     SOLVER_ROOM,
     WIDE,
+    digits,
     extent,
+    tiny,
+    travelled,
     weakness,
 )
 
-FLAT, WEAK, OTHER = range(3)  # the sorts of direction that are probed
+FLAT, WEAK, OUTWARD, OTHER = range(4)  # the sorts of direction that are probed
 
 
 class Decision(NamedTuple):
@@ -125,13 +129,15 @@ def _directions(site: Site) -> tuple[Array, np.ndarray]:
     others = [kept(signs * is_weak * reach, xp.full(len(signs), is_weak.sum() > 1))]
     if not is_quadratic(objective):  # past the step the cost must rise, as it does not for x**3
         gain = -inner(local.gradient, local.step)
-        times = xp.maximum(OVERSHOOT, (CLEARLY * site.noise(x) / gain) ** 0.5) / LADDER[0]
-        others.append(kept(times * local.step[None], (gain > 0)[None] & xp.isfinite(times)))
+        steps = xp.maximum(OVERSHOOT, (CLEARLY * site.noise(x) / gain) ** 0.5) / LADDER[0]
+        others.append(kept(steps * local.step[None], (gain > 0)[None] & xp.isfinite(steps)))
     if traits.kinked or traits.custom:  # the gradient may hide a slope in any direction
         sloped = xp.where(curvature > 0, size / curvature**0.5, 0) * generic(x)
         others.append(kept(sloped[None], sloped.any()[None]))
-    groups = xp.vstack(rows), weak, xp.vstack(others)
-    return xp.vstack(groups), np.repeat([FLAT, WEAK, OTHER], [len(group) for group in groups])
+    # Far out on an asymptote, rounding may leave any gradient and Hessian at all.
+    outward = (xp.stack([x, x - site.start]) * ~local.held)[: 2 * traits.fading]
+    groups = xp.vstack(rows), weak, kept(outward, outward.any(1)), xp.vstack(others)
+    return xp.vstack(groups), np.repeat(range(len(groups)), [len(group) for group in groups])
 
 
 def _probed(site: Site) -> Decision:
@@ -146,7 +152,8 @@ def _probed(site: Site) -> Decision:
     probes = for_each(lambda direction: climb(site, direction), both)
     probes = Probe(*(field.reshape(-1, 2) for field in probes))  # downhill, then uphill
     is_flat, is_weak = is_present & (sorts == FLAT), is_present & (sorts == WEAK)
-    is_level = ~(probes.falls | probes.rises) & is_present[:, None]
+    has_overflowed = ~xp.isfinite(probes.change) & (probes.length > RATIO) & probes.rises
+    is_level = (~(probes.falls | probes.rises) | has_overflowed) & is_present[:, None]
 
     curvature, is_steady = _steady_curvature(probes, slopes)
     is_steady &= is_flat & (np.arange(len(sorts)) < len(local.doubtful[:MAX_PROBED]))
@@ -154,15 +161,23 @@ def _probed(site: Site) -> Decision:
     left = distance_left(site.objective, x, site.start, replace(local, step=step))
 
     # A slope of exactly zero where the cost has changed can only be the tread of a stair.
-    has_jumped = (probes.slope == 0) & ~is_level & (probes.change != 0)
+    has_jumped = (probes.slope == 0) & ~is_level & (abs(probes.change) > 0)
     jumps = is_weak & (slopes == 0) & has_jumped.any(1) & traits.jumps
     is_short = probes.is_plain & probes.rises & (probes.length <= RATIO)
     is_lopsided = (is_short & (probes.length[:, ::-1] >= LOPSIDED * RATIO)).any(1) & is_flat
-    runs_away = (is_lopsided | (is_weak & (is_level.sum(1) == 1))) & traits.fading
-    is_idle = is_weak & is_level.all(1) & (traits.fading or traits.kinked)
-    is_idle = once_if(
-        is_idle.any(), lambda idle: idle & ~_are_unread(site, directions, idle), is_idle
-    )
+    if not traits.kinked:
+        is_lopsided |= (sorts == OUTWARD) & (is_short & is_level[:, ::-1]).any(1)
+    is_faint = is_weak & is_level.any(1) & (traits.fading or traits.kinked)
+    if traits.fading or traits.kinked:
+        is_faint = once_if(
+            is_faint.any(), lambda so: so & ~_are_unread(site, directions, so), is_faint
+        )
+    if traits.fading:
+        scaled = (site.shares(directions) & (is_lopsided | is_faint)[:, None]).any(0)
+        is_ratio = once_if(scaled.any(), lambda _: is_scale_free(site, scaled), np.False_)
+        is_lopsided, is_faint = is_lopsided & ~is_ratio, is_faint & ~is_ratio
+    is_idle = is_faint & is_level.all(1)
+    runs_away = (is_lopsided | (is_faint & ~is_idle)) & traits.fading
     can_be_lower = (local.cost != 0) | traits.fading
     # The gradient promises a fall that the cost did not deliver. Others may, along the kink.
     is_blocked = (is_flat | is_weak) & (abs(slopes) > 1e3 * site.noise(x)) & traits.kinked
@@ -174,11 +189,15 @@ def _probed(site: Site) -> Decision:
     change = probes.change[row, side] * falls.any()
     is_stationary = inner(local.gradient, way) >= 1e-3 * change
     is_saddle = is_stationary | (row < local.negative) | (sorts_of(sorts, row) == OTHER)
+    is_saddle &= sorts_of(sorts, row) != OUTWARD
     is_dead = is_stationary & ~(directions[row] * local.hessian_diagonal).any()
     is_dead |= is_stationary & (sorts_of(sorts, row) == WEAK)
     is_first = np.arange(len(sorts)) == row
 
-    is_wide = is_level.any(1) | (probes.length.min(1) > WIDE)
+    own = xp.maximum(abs(directions), abs(site.start)) * (directions != 0)
+    is_wide = is_level.any(1) | (probes.length.min(1) * abs(directions).max(1) > WIDE * own.max(1))
+    is_linear = abs(probes.change - probes.slope * probes.length) < PARABOLIC * probes.change
+    is_linear &= probes.rises & (probes.change < CLEARLY * site.noise(x))
     outcomes = [
         (jumps & (can_be_lower | falls), Kind.PLATEAU, Cause.JUMP),
         (falls & is_first & is_dead, Kind.PLATEAU, Cause.NO_EFFECT),
@@ -188,12 +207,51 @@ def _probed(site: Site) -> Decision:
         (is_steady & (left.max() > 1), Kind.SHORT, Cause.CORRELATED),
         (runs_away, Kind.PLATEAU, Cause.RUNAWAY),
         (is_idle & can_be_lower, Kind.PLATEAU, Cause.NO_EFFECT),
+        ((is_flat | is_weak) & is_linear.all(1) & traits.kinked, Kind.MINIMUM, Cause.KINK),
         ((is_flat & ~is_steady) | (is_weak & is_wide), Kind.MINIMUM, Cause.UNKNOWN),
     ]
     rows, kinds, causes = (xp.asarray(column) for column in zip(*outcomes))
     first = xp.where(rows.any(), rows.any(1).argmax(), len(rows) - 1)
     involved = (site.shares(directions) & rows[first][:, None]).any(0)
-    return Decision(*_codes(kinds[first], causes[first]), step, involved, way, change)
+    involved &= causes[first] != Cause.KINK
+    decision = Decision(*_codes(kinds[first], causes[first]), step, involved, way, change)
+    if is_quadratic(site.objective) or local.root is None:
+        return decision
+    flat = directions[np.flatnonzero(sorts <= WEAK)]
+    may_curve = (decision.kind == Kind.MINIMUM) & flat.any()
+    return once_if(may_curve, lambda old: _along_curves(site, flat, old), decision)
+
+
+def _along_curves(site: Site, flat: Array, decision: Decision) -> Decision:
+    """A way down may bend away from every straight line, as y = -x**2 does for y**2 + 2 y x**2."""
+    xp, axes = namespace(site.x), site.local.axes
+
+    def to_floor(move: Array) -> tuple[Array, Array]:
+        gradient = xp.where(site.local.held, 0, site.sample(site.moved(move))[1])
+        way = move - times(axes, times(axes.T, gradient))
+        change = (site.cost(site.moved(way)) - site.local.cost).astype(float)
+        return way, xp.where(change < -CLEARLY * site.noise(site.moved(way)), change, 0)
+
+    ways, changes = for_each(to_floor, xp.vstack([flat, -flat]) * CURVE_REACH[site.eps > 1e-10])
+    way, change = ways[changes.argmin()], changes.min()
+    saddle = decision._replace(involved=site.shares(way), way=way, change=change)
+    saddle = saddle._replace(kind=np.int32(Kind.SADDLE), cause=np.int32(Cause.UNKNOWN))
+    near = digits(site.objective.eps) * travelled(site.x, site.start, site.local.hessian_diagonal)
+    has_left = (abs(site.x) + abs(way) > near)[saddle.involved.argmax()]
+    return either((change < 0) & has_left, saddle, decision)
+
+
+def is_scale_free(site: Site, entries: Array) -> Array:
+    """Whether the cost depends only on the ratios of those entries, as it does on a direction.
+
+    Such a valley ends at zero, in 0 / 0, and so is as lopsided as an asymptote.
+    """
+    x, xp = site.x, namespace(site.x)
+    entries = entries | (abs(x) < WIDE * abs(x * entries).max())  # too small to show in a direction
+    trials = xp.stack([x, generic(x), x * 0]) * tiny(x.dtype) ** 0.1
+    points = site.objective.clip(xp.where(entries, trials, x))
+    shrunk, turned, at_zero = abs(for_each(site.cost, points) - site.local.cost)
+    return (shrunk <= site.noise(x)) & ~(turned <= site.noise(x)) & xp.isnan(at_zero)
 
 
 def sorts_of(sorts: np.ndarray, row: Array) -> Array:

@@ -15,6 +15,7 @@ from jaxgd.verdict.rows import for_each
 from jaxgd.verdict.tolerances import (
     KRYLOV_RESIDUAL,
     NEARBY,
+    RATIO,
     SLACK,
     cost_noise,
     digits,
@@ -118,9 +119,13 @@ def clearly_short(objective: Objective, x: np.ndarray, start: np.ndarray) -> Loc
     curvature = abs(float(direction @ objective.hessian_times(x)(direction)))
     step = -gradient / curvature
     allowed = digits(eps) * np.abs(x) + eps**0.5 * np.abs(x - start)
-    negligible = np.abs(gradient) @ allowed + len(x) * eps * abs(cost)
-    if not NEARBY * negligible < -gradient @ step < np.inf:
+    negligible = np.abs(gradient) @ allowed + SLACK * eps * abs(cost)
+    if not negligible < (gain := -gradient @ step) < np.inf:
         return None
+    if gain < NEARBY * (negligible + len(x) * eps * abs(cost)):  # the cost must bear it out
+        points = (objective.clip((x + step / RATIO**i).astype(x.dtype)) for i in range(3))
+        if not any(objective.value_and_grad(point)[0] < cost - negligible for point in points):
+            return None
     hessian_diagonal = np.full_like(gradient, curvature)
     return Local(float(cost), gradient, np.zeros(len(x), bool), hessian_diagonal, step, rough=True)
 

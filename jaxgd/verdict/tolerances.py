@@ -40,6 +40,7 @@ LOPSIDED = RATIO**3  # a valley of minima is about as long both ways, and an asy
 OWN_SIZES = 1e3  # the longest natural length, so that a ladder still has rungs at a smaller one
 WIDE = 1e-2  # of its size: a parameter that can move this far unnoticed is not determined
 SHARE = 1e-4  # of a direction's largest entry: smaller ones are its rounding
+CURVE_REACH = 1e-2, 1e-1  # of its size, in float64 and float32: where a fourth power shows
 DRIFT = 6  # about 70-fold growth along a flat direction, which chance seldom gives a true valley
 GENTLE = 1e-6  # of the cost's scale: an asymptote's floor rises from nothing, another valley's not
 BLURRED = 1e-6  # of the cost at the start: if rounding a parameter moves it more, it is singular
@@ -123,7 +124,7 @@ def weakness(
     """
     xp = namespace(x, step, hessian_diagonal)
     floor = unnoticed(extent(x, hessian_diagonal), cost, eps) * per_unit(hessian_diagonal)
-    excused = (abs(step) > digits(eps) * abs(x)) | (floor > abs(x))
+    excused = (abs(step) > digits(eps) * abs(x)) | (floor > WIDE * abs(x))
     own = xp.maximum(abs(x), abs(start) + (start == 0))
     reach = xp.maximum(abs(x), xp.minimum(floor, OWN_SIZES * own))
     at_zero = (abs(x + step) <= abs(x) / 2) & (floor < own)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgd.verdict.local import Local, is_finite
 from jaxgd.verdict.probes import Site
-from jaxgd.verdict.tolerances import CLEARLY, GENTLE, extent, per_unit
+from jaxgd.verdict.tolerances import CLEARLY, GENTLE, MAX_PROBED, digits, extent, per_unit
 
 MAX_MODELS = 60  # each way; a stride takes about four, and may double
 MAX_CORRECTIONS = 6
@@ -18,6 +18,24 @@ MAX_CORRECTIONS = 6
 
 def is_asymptote(site: Site, back: np.ndarray, model: Callable[[np.ndarray], Local]) -> bool:
     return _floor_rises(site, back, model) and not _floor_rises(site, -back, model)
+
+
+def vanishing_widths(site: Site) -> tuple[int, ...]:
+    """The entries that can shrink but not grow unnoticed, and that make the cost jump at zero.
+
+    So it is with the width of a sigmoid that is fitted to a perfect step.
+    """
+    x, local, traits = site.x, site.local, site.objective.traits
+    if traits.kinked or not traits.fading:
+        return ()
+
+    def vanishes(index: int) -> bool:
+        moves = (x * (np.arange(x.size) == index) * share for share in (-0.9, 0.25, -2))
+        shrunk, grown, flipped = (site.cost(site.moved(move)) - local.cost for move in moves)
+        return shrunk <= site.noise(x) < grown / CLEARLY < flipped / CLEARLY**2
+
+    shrinking = np.flatnonzero(local.step * x < -digits(site.eps) * x * x)
+    return tuple(filter(vanishes, shrinking[:MAX_PROBED].tolist()))
 
 
 def _floor_rises(site: Site, heading: np.ndarray, model: Callable[[np.ndarray], Local]) -> bool:

@@ -17,7 +17,7 @@ from jaxgd.verdict.optimality import Assessment, assess, distance_left, is_quadr
 from jaxgd.verdict.probes import Site
 from jaxgd.verdict.rules import follows_cost, misled_entries
 from jaxgd.verdict.tolerances import NEARBY
-from jaxgd.verdict.valleys import is_asymptote
+from jaxgd.verdict.valleys import is_asymptote, vanishing_widths
 from jaxgd.verdict.ways import entries, follow, look_ahead
 
 __all__ = ["Cause", "Finding", "Kind", "by_step", "concluded", "examine"]
@@ -112,6 +112,8 @@ def _probed(site: Site, finding: Finding) -> Finding:
         return look_ahead(site, finding)
     if kind == Kind.MINIMUM and not finding.at_kink and _runs_away(site):
         return replace(finding, kind=Kind.PLATEAU, cause=Cause.RUNAWAY)
+    if kind == Kind.MINIMUM and (vanishing := vanishing_widths(site)):
+        return replace(finding, kind=Kind.PLATEAU, cause=Cause.RUNAWAY, involved=vanishing)
     return finding
 
 

@@ -23,7 +23,8 @@ def follow(site: Site, finding: Finding, way: np.ndarray, change: float) -> Find
         if np.isposinf(fall):
             break
         is_falling = fall > SLACK * site.eps * (abs(base) + abs(change))
-        if not is_falling and (not fall >= 1e-9 * change or np.array_equal(x, best)):
+        is_walled = (x == best)[site.shares(way)].all()
+        if not is_falling and (is_walled or not fall >= 1e-9 * change):
             return replace(finding, better=best)
         if is_falling:
             best, length, change = x, RATIO * length, change - fall

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.special import gammaln
 from jax.scipy.stats import norm
 from pytest import approx
 from scipy.optimize import linprog
@@ -100,6 +101,56 @@ def test_a_saturating_model_on_data_that_curve_up_runs_off(model):
 def test_a_valley_that_the_run_went_far_along_is_still_a_valley():
     run = jaxgd.minimize(lambda p: (p[0] / p[1] - 1) ** 2 + 1, [1e4, 1e4])
     assert "not unique" in run.message
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda v: v @ np.diag([1, 2, 5, 9]) @ v / (v @ v),
+        lambda v: 2 - v[0] / jnp.linalg.norm(v),
+        lambda v: 1 + jnp.sum((v / v.sum() - np.array([0.1, 0.2, 0.3, 0.4])) ** 2),
+    ],
+)
+def test_a_cost_of_ratios_has_a_valley_though_that_ends_at_zero(cost):
+    run = jaxgd.minimize(cost, np.ones(4))
+    assert (run.cost, "not unique" in run.message) == (approx(1), True)
+
+
+@pytest.mark.parametrize("constant", [0, 1])
+def test_a_way_down_that_bends_away_from_every_line_is_found(constant):
+    def peano(p):  # along y = 2 x**2 it is x**6 - x**4
+        return constant + (p[1] - p[0] ** 2) * (p[1] - 3 * p[0] ** 2) + p[0] ** 6
+
+    assert jaxgd.minimize(peano, [0, 0]).cost == approx(constant - 4 / 27)
+
+
+def test_an_unread_parameter_on_a_bound_does_not_run_off():
+    assert jaxgd.minimize(lambda p: jnp.exp(p[0]) - p[0], [1, 0], bounds=[None, (0, 1)]).converged
+
+
+def test_a_flat_minimum_at_zero_is_unique():
+    run = jaxgd.minimize(lambda p: jnp.log1p(p[0] ** 4) + jnp.log1p((p[1] - 1) ** 2), [1, 3])
+    assert "not unique" not in run.message
+
+
+def test_a_sigmoid_on_a_perfect_step_has_no_best_width():
+    def sigmoid(x, a, centre, width):
+        return a * jax.nn.sigmoid((x - centre) / width)
+
+    assert "width" in refusal(sigmoid, 1.0 * (T > 2), [1, 1.5, 0.5])
+
+
+def test_a_tail_that_is_lost_in_rounding_is_named():
+    z = np.random.default_rng(0).uniform(size=100)  # its tails are thinner than any t's
+
+    def cost(p):
+        n, squares = jnp.exp(p[2]), ((z - p[0]) / jnp.exp(p[1])) ** 2
+        scale = gammaln(n / 2) - gammaln((n + 1) / 2) + p[2] / 2 + p[1]
+        return jnp.sum(scale + (n + 1) / 2 * jnp.log1p(squares / n))
+
+    run = quietly(cost, [0, 0, 1])
+    assert not run.converged
+    assert "running off: p[2]" in run.message or "p[2] runs off" in run.message
 
 
 def test_a_variance_that_vanishes_is_named():
