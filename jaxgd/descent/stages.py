@@ -6,10 +6,12 @@ import numpy as np
 
 from jaxgd.inputs.arrays import Array
 from jaxgd.methods.plan import MAX_FALLBACK_PARAMETERS, MAX_NEWTON_PARAMETERS
+from jaxgd.methods.proximal_newton import ProximalNewton
 from jaxgd.results import Status
 from jaxgd.verdict.constrained import examine_constrained
 from jaxgd.verdict.tolerances import NEARLY
 from jaxgd.verdict.verdict import Finding, Kind, examine
+from jaxgd.verdict.zeros import examine_penalised
 
 if TYPE_CHECKING:
     from jaxgd.descent.descent import Descent
@@ -48,6 +50,8 @@ def examined(descent: "Descent", x: np.ndarray, thorough: bool = True) -> Findin
     has_proof = descent.method.has_proof(descent.method_state) and np.array_equal(x, descent.x)
     if duals is not None:
         return examine_constrained(descent.judged, x, run.start, duals, has_proof, thorough)
+    if isinstance(descent.method, ProximalNewton):  # it reads the reference of either objective
+        return examine_penalised(descent.stepped, x, run.start, thorough)
     # Once a method has held a matrix of its size, the verdict may too.
     dense = MAX_FALLBACK_PARAMETERS if run.stage > 0 else MAX_NEWTON_PARAMETERS
     return examine(descent.judged, x, run.start, thorough, dense, has_proof)

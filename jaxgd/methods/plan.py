@@ -13,9 +13,11 @@ from jaxgd.methods.contract import Method
 from jaxgd.methods.lbfgs import LBFGS
 from jaxgd.methods.newton import Newton
 from jaxgd.methods.optax_method import from_optax, is_optimiser
+from jaxgd.methods.proximal_newton import ProximalNewton
 from jaxgd.methods.smoothing import Smoothing
 from jaxgd.methods.truncated_newton import TruncatedNewton
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.penalty import smooth_traits
 
 MAX_NEWTON_PARAMETERS = 128  # above this a Hessian costs more than the steps that it saves
 HANDFUL = 32  # parameters for which it pays whatever the data
@@ -37,6 +39,14 @@ class Stage(NamedTuple):
 def default_plan(objective: Objective) -> list[Stage]:
     if objective.constraints is not None:
         return constrained_plan(objective)
+    if (rest := smooth_traits(objective)) is None:
+        return _general_plan(objective)
+    # The rest may be smooth at the minimum even if it has kinks, as Huber's loss is.
+    others = _general_plan(objective) if rest.kinked else []
+    return [Stage(ProximalNewton(), 100 if others else 2000), *others]
+
+
+def _general_plan(objective: Objective) -> list[Stage]:
     size, traits = objective.layout.size, objective.traits
     # A pair costs each step a few passes over the parameters, which only a heavy cost dwarfs.
     limited = LBFGS(int(np.clip(traits.work // (4 * size), *PAIRS)))

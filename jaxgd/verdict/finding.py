@@ -44,6 +44,7 @@ class Finding:
     involved: tuple[int, ...] = ()
     cause: Cause = Cause.UNKNOWN
     ill_conditioned: bool = False
+    zeros: tuple[int, int] | None = None  # how many entries are zero, of how many in an L1 penalty
 
     @property
     def at_kink(self) -> bool:

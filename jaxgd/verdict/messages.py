@@ -21,6 +21,10 @@ def about_minimum(objective: Objective, finding: Finding) -> str:
         held = [f"{name} is at its {side} bound" for name, side in sides.items() if side != "fixed"]
         more = f", and {len(held) - 5:,} more are at a bound" if len(held) > 5 else ""
         notes += f" {', '.join(held[:5])}{more}." if held else ""
+    if finding.zeros is not None and finding.zeros[0]:
+        count, total = finding.zeros
+        verb = "is" if count == 1 else "are"
+        notes += f" {count:,} of the {total:,} penalised parameters {verb} exactly zero."
     if finding.at_kink:
         notes += " The minimum lies at a kink."
     if names := _numeric_names(objective.function.program):
