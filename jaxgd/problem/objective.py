@@ -209,6 +209,12 @@ class Objective:
         return modes_of(self.function.program, len(self.layout.shapes))
 
     @property
+    def feasible(self) -> "FeasibleSet":
+        """The constraints, for code that runs only where there are some."""
+        assert self.constraints is not None
+        return self.constraints
+
+    @property
     def eps(self) -> float:
         return float(jnp.finfo(self.traits.precision).eps)
 
