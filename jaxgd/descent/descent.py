@@ -16,7 +16,7 @@ from jaxgd.descent.history import Record
 from jaxgd.descent.stages import examined, next_move
 from jaxgd.descent.state import Position, RunState
 from jaxgd.descent.stopping import Rule, Stretch, first_true
-from jaxgd.methods.augmented_lagrangian import AugmentedLagrangian
+from jaxgd.methods.augmented_lagrangian import ConstrainedMethod
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.gradient_descent import GradientDescent
 from jaxgd.methods.plan import Stage
@@ -135,7 +135,7 @@ class Descent:
     def begin(self, x: np.ndarray, duals: Any = None) -> None:
         """Start the current method afresh at `x`, with any `duals` from the one before."""
         method, sharding = self.method, self.sharding
-        if isinstance(method, AugmentedLagrangian):
+        if isinstance(method, ConstrainedMethod):
             with np.errstate(all="ignore"):
                 state = method.init(self.stepped, x, duals)
         elif (sharding is None or not method.compiles) and self.account is not None:
@@ -256,8 +256,8 @@ class Descent:
             self._record(costs[:kept], xs[:kept], kept)
             best = best if kept == len(costs) else int(costs[:kept].argmin())
             if self.judged.constraints is not None:  # a lower cost is no better if it is infeasible
-                best, run_state.best_cost = kept - 1, math.inf
-            if costs[best] < run_state.best_cost:
+                run_state.best_x = xs[kept - 1].copy()
+            elif costs[best] < run_state.best_cost:
                 run_state.best_cost, run_state.best_x = float(costs[best]), xs[best].copy()
             self.last_cost, self._last_x = float(costs[kept - 1]), xs[kept - 1]
             self.frozen = kept > 2 and _is_frozen(*xs[kept - 3 : kept])

@@ -36,7 +36,8 @@ class BFGS(SecantMethod):
             cost, gradient = objective.value_and_grad(x)
             size = abs(x).max() + (x == 0).all()
             reach = namespace(gradient).fmin(abs(cost / gradient) / x.size, size)
-            x = objective.clip(x + (NUDGE * reach * generic(x)).astype(x.dtype))
+            beside = objective.clip(x + (NUDGE * reach * generic(x)).astype(x.dtype))
+            x = either(abs(objective.value_and_grad(beside)[0]) < np.inf, beside, x)
         return super().init(objective, x)
 
     def first_model(self, cost: Array, gradient: Array, rate: Array) -> Array:

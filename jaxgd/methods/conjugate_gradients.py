@@ -64,10 +64,11 @@ def conjugate_gradients(
     precondition: Product,
     accuracy: Array,
     is_too_far: Callable[[Array], Array],
+    limit: int | None = None,
 ) -> Iterate:
     """Solve until the residual is the share `accuracy` of `b`, unless stopped on the way."""
     first = precondition(b)
-    squared, limit = inner(b, first), iteration_limit(b.size)
+    squared, limit = inner(b, first), limit or iteration_limit(b.size)
     enough = accuracy**2 * squared
 
     def iterate(old: Iterate) -> Iterate:

@@ -38,7 +38,7 @@ class Method:
         return False
 
     def gain_left(self, state: State) -> Array:
-        """About how much lower the cost can go, if it knows."""
+        """About how much lower the cost can go, if it knows. Zero only once it has arrived."""
         return np.inf
 
     def duals(self, state: State) -> Any:

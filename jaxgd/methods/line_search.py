@@ -36,13 +36,14 @@ def line_search(
     noise: Array,
     curvature: float,
     is_stranded: Callable[[Array, Array], Array] | None = None,
+    bend: Callable[[Array], Array] | None = None,
 ) -> tuple[Point, Array]:
     """A point along `direction`, within bounds, and the step's length; `here` and 0 on failure.
 
     The point meets the weak Wolfe conditions: the cost has fallen, and the slope has flattened to
     `curvature` times the first. These suit kinks, too. Within `noise` the cost cannot show a fall,
     so there the slope alone decides. A trial that is not finite is simply too long, as is one for
-    which `is_stranded(length, gradient)`.
+    which `is_stranded(length, gradient)`. `bend` moves each trial onto a curved path.
     """
     xp, number = namespace(here.x, direction), here.x.dtype.type
     first_slope = inner(here.gradient, direction)
@@ -50,13 +51,16 @@ def line_search(
     def trial(bracket: _Bracket) -> _Bracket:
         best, low, high, length, trials, _ = bracket
         unclipped = here.x + length * direction
-        x = objective.clip(unclipped)
+        straight = objective.clip(unclipped)
+        x = straight if bend is None else bend(straight)
         cost, gradient = objective.value_and_grad(x)
         if objective.bounds is None:
             slope, promised = inner(gradient, direction), length * first_slope
         else:
-            slope = xp.where(x == unclipped, gradient * direction, 0).sum()
-            promised = inner(here.gradient, x - here.x)
+            slope = xp.where(straight == unclipped, gradient * direction, 0).sum()
+            promised = inner(here.gradient, straight - here.x)
+            # No step could leave a bound where the slope is infinite, as a square root's is.
+            slope += 0 * without(objective, objective.held(x, gradient), gradient).sum()
         fell = cost <= here.cost + SUFFICIENT * xp.minimum(promised, 0)
         level = (cost <= here.cost + noise) & (slope <= -0.8 * first_slope)
         fell &= here.cost - cost > noise * (not objective.traits.kinked)

@@ -95,7 +95,8 @@ def inner(a: Array, b: Array) -> Array:
 
 def times(matrix: Array, vector: Array) -> Array:
     """The product. Under a trace it is plain arithmetic, for the same reason."""
-    return matrix @ vector if namespace(matrix, vector) is np else jnp.sum(matrix * vector, 1)
+    is_plain = isinstance(matrix, jax.Array) or isinstance(vector, jax.Array)
+    return jnp.sum(matrix * vector, 1) if is_plain else matrix @ vector
 
 
 def product(a: Array, b: Array) -> Array:

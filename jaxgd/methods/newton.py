@@ -32,7 +32,7 @@ from jaxgd.methods.trust_region import (
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import either, once_if, while_loop
 
-__all__ = ["Memory", "Newton", "advance", "dense_model", "newton"]
+__all__ = ["Memory", "Newton", "advance", "dense_model", "model_of", "newton"]
 
 SHORT, LONG = 0.8, 1.2  # shares of the radius between which a step counts as reaching it
 MAX_SHIFTS = 40  # to try for one step; a handful is usual
@@ -60,7 +60,10 @@ def advance(objective: Objective, state: State) -> tuple[State, Array, Array]:
 
 
 def dense_model(objective: Objective, x: Array) -> Model:
-    cost, gradient, hessian = objective.derivatives(x)
+    return model_of(objective, x, *objective.derivatives(x))
+
+
+def model_of(objective: Objective, x: Array, cost: Array, gradient: Array, hessian: Array) -> Model:
     xp, held = namespace(gradient), objective.held(x, gradient)
     gradient = without(objective, held, gradient)
     hessian = xp.where(xp.isfinite(hessian), hessian, 0)

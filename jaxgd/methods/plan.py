@@ -11,11 +11,15 @@ from jaxgd.methods.barzilai_borwein import BarzilaiBorwein
 from jaxgd.methods.bfgs import BFGS, BFGSFromHessian
 from jaxgd.methods.contract import Method
 from jaxgd.methods.lbfgs import LBFGS
+from jaxgd.methods.merit_newton import MeritNewton
 from jaxgd.methods.newton import Newton
 from jaxgd.methods.optax_method import from_optax, is_optimiser
 from jaxgd.methods.proximal_newton import ProximalNewton
+from jaxgd.methods.restoration import Restoration
+from jaxgd.methods.rounded_lagrangian import RoundedLagrangian
 from jaxgd.methods.smoothing import Smoothing
 from jaxgd.methods.truncated_newton import TruncatedNewton
+from jaxgd.problem.feasible_set import MAX_DENSE_PARAMETERS
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.penalty import smooth_traits
 
@@ -26,6 +30,7 @@ PAIRS = 5, 30  # the least and the most that L-BFGS keeps
 CHEAP_HESSIAN = 10**7  # numbers computed
 MAX_FALLBACK_PARAMETERS = 2000  # for which a matrix is still a fair last resort: 32 MB
 MAX_MATRIX_PARAMETERS = 20_000  # a 3.2 GB matrix
+CONSTRAINED_STEPS = 2000  # for one stage; a few dozen are usual
 STEP_LIMIT = 1_000_000  # for first-order methods; a line with a condition number of 1e4 needs half
 
 
@@ -75,17 +80,35 @@ def _general_plan(objective: Objective) -> list[Stage]:
     ]
 
 
-def constrained_plan(objective: Objective) -> list[Stage]:
-    return [Stage(AugmentedLagrangian(Newton()), 3000)]
+def constrained_plan(
+    objective: Objective, traceable: bool = False, inner: Method | None = None
+) -> list[Stage]:
+    """A `traceable` plan leaves out the stages that run only from Python."""
+    feasible, size = objective.feasible, objective.layout.size
+    newton = MeritNewton(is_sparse=feasible.is_sparse and not traceable)
+    smooth, parts = AugmentedLagrangian(newton), (objective.traits, feasible.vector.traits)
+    has_corners = objective.formula is None and any(traits.corners for traits in parts)
+    secant = BFGS() if size <= MAX_DENSE_PARAMETERS else LBFGS()
+    stages = [Stage(smooth, CONSTRAINED_STEPS)]
+    if inner is not None and inner != Newton():
+        stages = [Stage(AugmentedLagrangian(inner), plan(inner)[0].limit)]
+    elif inner is None and any(traits.kinked for traits in parts):
+        # The minimum may well lie away from all kinks.
+        stages = [Stage(smooth, 60 if has_corners else 500)]
+        if has_corners and not traceable:
+            stages.append(Stage(RoundedLagrangian(smooth), CONSTRAINED_STEPS))
+        stages.append(Stage(AugmentedLagrangian(secant), CONSTRAINED_STEPS))
+    if traceable:
+        return stages
+    again = stages[-2] if has_corners and inner is None else stages[-1]
+    return [*stages, Stage(Restoration(secant if parts[1].kinked else newton), 100), again]
 
 
 def plan_for(objective: Objective, method: Any, x: Array) -> list[Stage]:
     """The plan for a checked `method` argument."""
-    if method is None:
-        return default_plan(objective)
-    if objective.constraints is None:
-        return plan(bind(method, objective, x))
-    return [Stage(AugmentedLagrangian(method), plan(method)[0].limit)]
+    if objective.constraints is not None:
+        return constrained_plan(objective, inner=method)
+    return default_plan(objective) if method is None else plan(bind(method, objective, x))
 
 
 def plan(method: Method) -> list[Stage]:

@@ -73,8 +73,16 @@ def probed(
 def normal_solver(diagonal: np.ndarray, rows: Any) -> Callable[[np.ndarray], np.ndarray]:
     """A function that solves with diag(`diagonal`) + rowsᵀ rows.
 
-    A wide row would fill that matrix, so those are added by Woodbury's formula.
+    It gives NaN if rounding has made that singular.
     """
+    try:
+        return _normal_solver(diagonal, rows)
+    except (RuntimeError, np.linalg.LinAlgError):
+        return lambda b: b * np.nan
+
+
+def _normal_solver(diagonal: np.ndarray, rows: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """A wide row would fill the matrix, so those are added by Woodbury's formula."""
     from scipy import linalg, sparse
     from scipy.sparse.linalg import splu
 

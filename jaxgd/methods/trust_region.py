@@ -4,7 +4,7 @@ A line search along that step then shortens or lengthens it, and so sets the nex
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxgd.methods.line_search import Point, line_search
 from jaxgd.methods.linear import clamp, inner
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import either, while_loop
-from jaxgd.verdict.tolerances import cost_noise, extent
+from jaxgd.verdict.tolerances import cost_noise, extent, tiny
 
 WOLFE_CURVATURE = 0.25  # below 1/e and 8/27, so that steps lengthen on an exponential or a quartic
 PATIENCE = 8  # steps in a row with no fall that the cost can show
@@ -70,6 +70,8 @@ class Model(NamedTuple):
     times: Callable[[Array], Array]
     solve: Callable[[Array, Array, Region], Proposal]
     is_iterative: bool = False
+    bending: Callable[[Array], Callable[[Array], Array]] | None = None  # of a step's trial points
+    project: Callable[[Array], Array] | None = None  # a step into the bounds, in place of clipping
 
 
 def first_state(x: Array) -> State:
@@ -100,7 +102,8 @@ def take_step(objective: Objective, state: State, model: Model) -> tuple[State, 
     image, here = model.times(step), Point(x, cost, gradient)
     can_strand = objective.traits.fading and not objective.traits.kinked
     is_stranded = _plateau_test(gradient, step, image, noise) if can_strand else None
-    new, length = line_search(objective, here, step, noise, WOLFE_CURVATURE, is_stranded)
+    bend = None if model.bending is None else model.bending(step)
+    new, length = line_search(objective, here, step, noise, WOLFE_CURVATURE, is_stranded, bend)
 
     predicted = -inner(step, gradient + image / 2)
     ratio = either(predicted > noise, (cost - new.cost) / predicted, cost * 0 + 1).astype(x.dtype)
@@ -116,6 +119,7 @@ def take_step(objective: Objective, state: State, model: Model) -> tuple[State, 
     radius, shift = either(radius > 0, radius, old.radius), either(shift > 0, shift, old.shift)
     missed = (predicted * (abs(1 - ratio) + model.is_iterative * old.accuracy**2)).astype(x.dtype)
     gain_left = either(is_limited | (length != 1), x.dtype.type(np.inf), missed)
+    gain_left = either(arrived, x.dtype.type(0), xp.maximum(gain_left, tiny(x.dtype)))
     memory = Memory(old.start, scales, size, radius, shift, accuracy, gain_left, idle)
     return State(new.x, arrived | (length == 0) | (idle >= PATIENCE), memory), cost, step
 
@@ -176,21 +180,24 @@ def _within_bounds(objective: Objective, x: Array, model: Model, region: Region)
         if xp is np and not nearest < 1:
             return _Face(whole, face.slopes, face.held, np.int32(FACES))
 
-        def clipped(share: Array) -> tuple[Array, ...]:
+        def clipped(share: Array, project: Any = None) -> tuple[Array, ...]:
             step = xp.where(room <= share, so_far + ends, so_far + share * direction)
+            if project is not None:
+                step = xp.clip(project(so_far + share * direction), low, high)
             image = model.times(step)
             return inner(step, gradient + image / 2), step, image, share
 
         best = clipped(xp.minimum(nearest, 1))
         for share in BACKTRACKS:
-            other = clipped(number(share))
+            if xp is np and model.project is not None and best[3] > nearest:
+                break
+            other = clipped(number(share), model.project)
             best = either((share > nearest) & (other[0] < best[0]), other, best)
         _, step, image, share = best
         step = either((inner(step, gradient) < 0) | (face.tried == 0), step, so_far)
         tried = either(nearest < 1, face.tried + 1, np.int32(FACES))
-        return _Face(
-            whole._replace(step=step), gradient + image, face.held | (room <= share), tried
-        )
+        has_met = (room <= share) | ((step != so_far) & ((step <= low) | (step >= high)))
+        return _Face(whole._replace(step=step), gradient + image, face.held | has_met, tried)
 
     none = Proposal(xp.zeros_like(gradient), number(0), np.False_)
     start = _Face(none, gradient, xp.asarray(model.held), np.int32(0))

@@ -95,11 +95,22 @@ class FeasibleSet:
 
     def jacobian(self, x: Array) -> tuple[Array, Array]:
         """The values, and their gradients as rows: in a sparse array of SciPy's, if `is_sparse`."""
-        if is_tracing() or not self.is_sparse:
+        if is_tracing():
             return self.vector.evaluate(_jacobian, x)
-        if not self.is_linear:
-            return self.values(x), self._probed(x)
-        return self.values(x), self._constant_jacobian
+        key = x.tobytes()
+        if (found := self._last.get(key)) is None:
+            if self.is_sparse:
+                found = self.values(x), self._constant if self.is_linear else self._probed(x)
+            else:
+                found = self.vector.evaluate(_jacobian, x)
+            self._last.clear()
+            self._last[key] = found
+        return found
+
+    @functools.cached_property
+    def _last(self) -> dict[bytes, tuple[Array, Array]]:
+        """A step asks for the Jacobian at one point several times over."""
+        return {}
 
     @property
     def is_sparse(self) -> bool:
@@ -107,7 +118,7 @@ class FeasibleSet:
         return size > MAX_DENSE_PARAMETERS and self.size > FEW_ROWS
 
     @functools.cached_property
-    def _constant_jacobian(self) -> Any:
+    def _constant(self) -> Any:
         return self._probed(np.ones(self.vector.layout.size, self.vector.layout.dtype))
 
     def _probed(self, x: np.ndarray) -> Any:
@@ -133,16 +144,17 @@ class FeasibleSet:
 class _Weighted(Objective):
     """The sum of a vector's values under `weights`."""
 
+    vector: Any = None
     weights: Array = None
 
     def plain_value(self, x: Array) -> Array:
-        values = self.function(*self.layout.leaves(x))[0]
+        values = self.vector.plain_value(x)
         return lax.dot(values, self.weights.astype(values.dtype))
 
 
 def _weighted(vector: Objective, weights: Array) -> _Weighted:
     shared = vector.function, vector.bounds, vector.layout, vector.traits, None
-    return _Weighted(*shared, weights=weights)
+    return _Weighted(*shared, vector=vector, weights=weights)
 
 
 def _pulled_once(vector: Objective, x: Array, weights: Array) -> Array:

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.linear import product, times
 from jaxgd.problem.feasible_set import FeasibleSet
 from jaxgd.problem.objective import Objective
 from jaxgd.program.traits import Traits
-from jaxgd.runtime.control import is_tracing
+from jaxgd.runtime.control import either, is_tracing
 
 
 class Terms(NamedTuple):
@@ -39,7 +40,8 @@ def residuals(feasible: FeasibleSet, terms: Terms, values: Array) -> tuple[Array
     That is the distance from the limit, or for a slack row the multiplier that it still has.
     """
     xp, shift = namespace(values, *terms, feasible.low), terms.multipliers / terms.penalties
-    is_above = ~(values + shift <= feasible.high)  # true for NaN, which must show
+    is_limited = (feasible.low > -np.inf) | (feasible.high < np.inf)
+    is_above = ~(values + shift <= feasible.high) & is_limited  # true for NaN, which must show
     is_active = is_above | (values + shift < feasible.low) | (feasible.low == feasible.high)
     limits = xp.where(is_above, feasible.high, feasible.low)
     return xp.where(is_active, values - limits, -shift), is_active
@@ -51,11 +53,23 @@ def next_multipliers(feasible: FeasibleSet, terms: Terms, values: Array) -> Arra
     return namespace(left).where(is_active, terms.multipliers + terms.penalties * left, 0)
 
 
+def has_run_off(x: Array) -> Array:
+    """Whether the entries are so large that their squares will soon overflow."""
+    return ~(abs(x).max() < float(np.finfo(x.dtype).max) ** 0.3)
+
+
 def cost_at(objective: Objective, x: Array) -> Array:
     """A light cost is read off the code for its gradient, which saves tracing it again."""
     if objective.is_light and not is_tracing():
         return objective.value_and_grad(x)[0]
     return objective.value(x)
+
+
+def _pressed(jacobian: Array, penalties: Array) -> Array:
+    """Without the slack rows, whose gradients need not even be finite."""
+    if hasattr(jacobian, "tocsr"):
+        return jacobian
+    return namespace(jacobian, penalties).where(penalties[:, None] > 0, jacobian, 0)
 
 
 class Curvature(NamedTuple):
@@ -80,6 +94,8 @@ class Merit(Objective):
 
     cost: Any = None
     terms: Any = None
+    fence: Array = None  # for each row, a violation that a line search must not pass
+    guess: Array = None  # weights for the rows' curvature, in place of those at the point itself
 
     @property
     def feasible(self) -> FeasibleSet:
@@ -92,6 +108,15 @@ class Merit(Objective):
         total = cost + offset + (left * (multipliers + penalties * left / 2)).sum()
         return total, (multipliers + penalties * left) * is_active, penalties * is_active
 
+    def _curving(self, weights: Array) -> Array:
+        if self.guess is None:
+            return weights
+        return namespace(weights, self.guess).where(weights == 0, 0, self.guess)
+
+    def stiffness(self, values: Array) -> Array:
+        """The penalties of the rows that are pressed against a limit, and zero for the rest."""
+        return self._total(0.0, values)[2]
+
     def value(self, x: Array) -> Array:
         return self._total(cost_at(self.cost, x), self.feasible.values(x))[0]
 
@@ -99,6 +124,9 @@ class Merit(Objective):
         cost, gradient = self.cost.value_and_grad(x)
         values, pull_back = self.feasible.linearised(x)
         total, weights, _ = self._total(cost, values)
+        if self.fence is not None:
+            is_outside = (self.feasible.violations(values) > self.fence).any()
+            total = either(is_outside | has_run_off(x / 1000), np.float64(np.inf), total)
         return total, (gradient + pull_back(weights)).astype(x.dtype)
 
     plain_value, plain_value_and_grad = value, value_and_grad
@@ -107,12 +135,18 @@ class Merit(Objective):
         cost, gradient, hessian = self.cost.derivatives(x)
         values, jacobian = self.feasible.jacobian(x)
         total, weights, penalties = self._total(cost, values)
-        jacobian = namespace(jacobian, penalties).where(penalties[:, None] > 0, jacobian, 0)
-        hessian = hessian + product(jacobian.T * penalties, jacobian)
+        jacobian, hessian = _pressed(jacobian, penalties), hessian + self.stiff_part(x)
         if not self.feasible.is_linear:
-            hessian = hessian + self.feasible.hessian(x, weights)
+            hessian = hessian + self.feasible.hessian(x, self._curving(weights))
         gradient = gradient + times(jacobian.T, weights)
         return total, gradient.astype(x.dtype), hessian.astype(x.dtype)
+
+    def stiff_part(self, x: Array) -> Array:
+        """The penalties' part of the Hessian, Jᵀ diag(penalties) J."""
+        values, jacobian = self.feasible.jacobian(x)
+        penalties = self.stiffness(values)
+        jacobian = _pressed(jacobian, penalties)
+        return product(jacobian.T * penalties, jacobian)
 
     def hessian_times(self, x: Array) -> Callable[[Array], Array]:
         return self.curvature(x).times
@@ -122,8 +156,12 @@ class Merit(Objective):
         values, jacobian = feasible.jacobian(x)
         _, weights, penalties = self._total(0.0, values)
         parts = [self.cost.hessian_times(x)] * (not self.is_cost_linear)
-        parts += [] if feasible.is_linear else [feasible.hessian_times(x, weights)]
-        return Curvature(lambda v: sum((part(v) for part in parts), v * 0), jacobian, penalties)
+        parts += [] if feasible.is_linear else [feasible.hessian_times(x, self._curving(weights))]
+        return Curvature(
+            lambda v: sum((part(v) for part in parts), v * 0),
+            _pressed(jacobian, penalties),
+            penalties,
+        )
 
     @property
     def is_cost_linear(self) -> bool:
@@ -134,16 +172,15 @@ class Merit(Objective):
         return self.cost.curvature_is_exact and self.feasible.vector.curvature_is_exact
 
 
-def merit(objective: Objective, terms: Terms) -> Merit:
-    assert objective.constraints is not None
-    traits = joint_traits(objective.traits, objective.constraints.vector.traits)
+def merit(objective: Objective, terms: Terms, fence: Array = None) -> Merit:
+    traits = joint_traits(objective.traits, objective.feasible.vector.traits)
     shared = objective.function, objective.bounds, objective.layout, traits, objective.sharding
-    return Merit(*shared, cost=objective, terms=terms)
+    return Merit(*shared, cost=objective, terms=terms, fence=fence)
 
 
 @functools.lru_cache(maxsize=64)
 def joint_traits(cost: Traits, vector: Traits) -> Traits:
-    """The flaws of either. Its corners are those of the cost, and then those of the constraints."""
+    """The flaws of either."""
     flags = {
         name: flag or getattr(vector, name)
         for name, flag in vars(cost).items()
@@ -154,7 +191,7 @@ def joint_traits(cost: Traits, vector: Traits) -> Traits:
         **flags,
         degree=math.inf,
         used=tuple(map(operator.or_, cost.used, vector.used)),
-        corners=cost.corners + vector.corners,
+        corners=(),
         precision=max(cost.precision, vector.precision, key=lambda dtype: jnp.finfo(dtype).eps),
         work=cost.work + vector.work,
         hessian_work=cost.hessian_work + vector.hessian_work,

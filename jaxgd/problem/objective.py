@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 BATCH_NUMBERS = 2**23  # the most that vmapping over directions may make of one array: 64 MB
 EVALUATION_WEIGHT = 6  # an evaluation and a solver's work on it, beside a step of plain descent
+CONSTRAINED_OPERATIONS = 150  # of a cost, which compile as slowly as a method for constraints
 LIGHT_WORK = 50_000  # numbers computed in a call so brief that optimising its code cannot pay
 
 
@@ -118,9 +119,12 @@ class Objective:
         if not is_one_cpu(self.sharding):
             return None
         program = self.function.program
-        return budget.loop_account(
-            (program, loop), program.operations, program.fusible_work, weight
-        )
+        key, operations, work = (program, loop), program.operations, program.fusible_work
+        if self.constraints is not None:
+            vector = self.constraints.vector.function.program
+            key, work = (program, (vector, loop)), work + vector.fusible_work
+            operations += vector.operations + CONSTRAINED_OPERATIONS
+        return budget.loop_account(key, operations, work, weight)
 
     def for_loop(self) -> Self:
         """With what each evaluation would rearrange done once. For use under a trace."""

@@ -7,12 +7,22 @@ import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.augmented_lagrangian import Duals
-from jaxgd.methods.slopes import Slopes, feasibility_tolerance, slopes_at
+from jaxgd.methods.conjugate_gradients import SCALING_ROUNDS, Iterate, conjugate_gradients, signs
+from jaxgd.methods.line_search import without
+from jaxgd.methods.linear import inner
+from jaxgd.methods.merit_newton import diagonals, stiff_solver
+from jaxgd.methods.slopes import Slopes, sizes_of, slopes_at
 from jaxgd.problem.feasible_set import MAX_DENSE_PARAMETERS
-from jaxgd.problem.merit import Merit, cost_at, merit, next_multipliers, residuals
+from jaxgd.problem.merit import Merit, cost_at, has_run_off, merit, next_multipliers, residuals
 from jaxgd.problem.objective import Objective
-from jaxgd.verdict.finding import Finding, Kind
+from jaxgd.runtime.control import is_tracing
+from jaxgd.verdict.finding import Cause, Finding, Kind
+from jaxgd.verdict.local import Local, from_hessian, is_finite, without_model
+from jaxgd.verdict.optimality import local_model
+from jaxgd.verdict.tolerances import KRYLOV_RESIDUAL, SLACK, extent
 from jaxgd.verdict.verdict import examine
+
+SADDLE_PRODUCTS = 100  # in looking for negative curvature; the preconditioner makes each count
 
 
 class Rows(NamedTuple):
@@ -27,21 +37,13 @@ class Rows(NamedTuple):
 
 
 def rows_at(whole: Merit, x: Array, duals: Duals) -> Rows:
-    feasible = whole.feasible
+    feasible, terms = whole.feasible, duals.terms
     slopes = slopes_at(feasible, x)
-    share = feasibility_tolerance(feasible, whole.eps, whole.traits.kinked)
-    tolerances = namespace(x).nan_to_num(share * slopes.reach(feasible, x, duals.largest), posinf=0)
-    left, _ = residuals(feasible, duals.terms, slopes.values)
+    tolerances = slopes.tolerances(whole, x, duals.extremes)
     is_violated = ~(feasible.violations(slopes.values) <= tolerances)
-    weights = next_multipliers(feasible, duals.terms, slopes.values)
-    return Rows(
-        slopes,
-        weights,
-        duals.terms.penalties,
-        tolerances,
-        is_violated,
-        (abs(left) <= tolerances).all(),
-    )
+    is_settled = (abs(residuals(feasible, terms, slopes.values)[0]) <= tolerances).all()
+    weights = next_multipliers(feasible, terms, slopes.values)
+    return Rows(slopes, weights, terms.penalties, tolerances, is_violated, is_settled)
 
 
 def examine_constrained(
@@ -54,11 +56,94 @@ def examine_constrained(
 ) -> Finding:
     with np.errstate(all="ignore"):
         whole = merit(objective, duals.terms)
-        rows = rows_at(whole, x, duals)
-        is_thorough = thorough and rows.is_settled
-        finding = examine(whole, x, start, is_thorough, MAX_DENSE_PARAMETERS, has_proof)
-    if not rows.is_settled and finding.kind != Kind.NOT_FINITE:
-        kind = Kind.INFEASIBLE if duals.has_given_up and rows.is_violated.any() else Kind.SHORT
-        finding = Finding(kind, x, finding.local, finding.left)
-    local = replace(finding.local, cost=float(cost_at(objective, x)))
-    return replace(finding, local=local)
+        rows, cost = rows_at(whole, x, duals), cost_at(objective, x)
+        local = without_model(*objective.value_and_grad(x), np.zeros(x.size, bool))
+        finding = Finding(Kind.SHORT, x, local, local.step)
+        if duals.has_given_up:
+            finding = replace(finding, kind=Kind.INFEASIBLE)
+        elif not is_finite(
+            replace(
+                local,
+                gradient=without(objective, objective.held(x, local.gradient), local.gradient),
+            )
+        ):
+            finding = replace(finding, kind=Kind.NOT_FINITE)
+        elif cost < 0 and has_run_off(np.asarray(cost, x.dtype)) and not rows.is_violated.any():
+            finding = replace(finding, kind=Kind.UNBOUNDED, involved=(int(abs(x).argmax()),))
+        elif rows.is_settled and duals.heeds_cost:
+            finding = examine(whole, x, start, thorough, MAX_DENSE_PARAMETERS, has_proof)
+            finding = _within_constraints(whole, finding, duals)
+        if finding.kind == Kind.PLATEAU:
+            # A valley that an idle row cuts off on one side looks like an asymptote.
+            freed = examine(
+                _relaxed(whole, x, rows, duals), x, start, thorough, MAX_DENSE_PARAMETERS
+            )
+            finding = freed if freed.kind == Kind.MINIMUM else finding
+    return replace(finding, local=replace(finding.local, cost=float(cost)))
+
+
+def _within_constraints(whole: Merit, finding: Finding, duals: Duals) -> Finding:
+    """Far outside the constraints a cost may outgrow any penalty, so a fall there shows nothing."""
+    x, feasible = finding.x, whole.feasible
+    if finding.kind == Kind.UNBOUNDED and finding.cause != Cause.SINGULAR:
+        has_fallen = has_run_off(x)
+        return finding if has_fallen else replace(finding, kind=Kind.SHORT, better=None)
+    if finding.better is None:
+        return finding
+    lengths = slopes_at(feasible, x).lengths(sizes_of(whole, x, duals.extremes.sizes))
+    is_near = (feasible.violations(feasible.values(finding.better)) <= lengths).all()
+    return finding if is_near else replace(finding, better=None)
+
+
+def _relaxed(whole: Merit, x: np.ndarray, rows: Rows, duals: Duals) -> Merit:
+    """Without the rows that have no price. A minimum of that is a minimum with them."""
+    feasible = whole.feasible
+    prices = abs(rows.weights) * rows.slopes.reach(whole, x, duals.extremes)
+    is_idle = (prices <= whole.eps**0.5 * prices.sum()) & (feasible.low < feasible.high)
+    low, high = np.where(is_idle, -np.inf, feasible.low), np.where(is_idle, np.inf, feasible.high)
+    relaxed = replace(feasible, low=low, high=high)
+    return merit(replace(whole.cost, constraints=relaxed), whole.terms)
+
+
+@local_model.register
+def _(whole: Merit, x: Array, dense: int, guide: Objective | None) -> Local:
+    if x.size <= max(dense, MAX_DENSE_PARAMETERS):
+        return from_hessian(whole, x, guide)
+    local = _from_products(whole, x)
+    return local if is_tracing() else replace(local, doubtful=local.doubtful[local.doubtful.any(1)])
+
+
+def _from_products(whole: Merit, x: Array) -> Local:
+    """As in `krylov.py`, but the penalties are so stiff that the solves need their own factor."""
+    xp, (cost, gradient), curvature = namespace(x), whole.value_and_grad(x), whole.curvature(x)
+    held, (soft, total) = xp.asarray(whole.held(x, gradient)), diagonals(whole, curvature, x)
+    gradient, total = xp.where(held, 0, gradient), xp.where(held, 0, total)
+    precondition = stiff_solver(soft, curvature.jacobian, curvature.penalties, held)
+
+    def solve(b: Array, accuracy: Array, limit: int | None = None) -> Iterate:
+        never = np.False_
+        return conjugate_gradients(
+            curvature.times, b, precondition, accuracy, lambda _: never, limit
+        )
+
+    # Below the gradient's own rounding there is nothing to solve, and a flat valley would blow up.
+    weights = next_multipliers(whole.feasible, whole.terms, whole.feasible.values(x))
+    rounding = SLACK * whole.eps * (abs(weights) @ abs(curvature.jacobian) + soft * abs(x))
+    floor = inner(rounding, xp.where(total > 0, rounding / soft, 0))
+    squared = inner(gradient, precondition(gradient))
+    accuracy = KRYLOV_RESIDUAL + xp.where(squared > 0, floor / squared, 0) ** 0.5
+    down = solve(-gradient, accuracy)
+    across = solve(signs(SCALING_ROUNDS, x) * soft**0.5, KRYLOV_RESIDUAL, SADDLE_PRODUCTS)
+
+    direction = xp.where(down.stopped, down.direction, across.direction)
+    direction /= extent(direction, total)
+    is_doubtful, step = down.stopped | across.stopped, down.solution.astype(float)
+    bend, gain = inner(direction, curvature.times(direction)), -inner(gradient, step)
+    return Local(
+        *(cost, gradient.astype(float), held, total.astype(float), step),
+        doubtful=xp.where(is_doubtful, direction, 0)[None].astype(float),
+        negative=(is_doubtful & (bend < -(whole.eps**0.5))).astype(int),
+        axes=xp.where(gain > 0, step / gain**0.5, 0)[:, None],
+        rough=~(down.stopped | (down.squared <= accuracy**2 * squared)),
+        is_regular=np.False_,
+    )

@@ -53,7 +53,7 @@ class Standing:
         return part
 
     def _lengths(self) -> np.ndarray:
-        lengths = (self.rows.slopes.jacobian**2 @ self.sizes**2) ** 0.5
+        lengths = self.rows.slopes.lengths(self.sizes)
         return np.where(lengths > 0, lengths, 1)
 
     @property
@@ -69,7 +69,7 @@ class Standing:
         """
         values, jacobian = self.rows.slopes
         is_linear = np.concatenate([np.full(p.size, p.is_linear) for p in self.feasible.parts])
-        chosen, lengths = self.rows.is_violated & is_linear, self._lengths()
+        chosen, lengths = (self.violations > 0) & is_linear, self._lengths()
         signed = values - self.feasible.nearest_limits(values)
         weights = self._cancelling(chosen, self.rows.penalties * signed)
         weights *= abs(weights * lengths) > SHARE**2 * abs(weights * lengths).max()
@@ -80,19 +80,20 @@ class Standing:
         return weights != 0 if is_proved and is_stuck.all() and has_right_sign.all() else None
 
     def fields(self) -> dict[str, Any]:
-        """Those of a `Run`."""
+        """Those of a `Run`. A point that misses a constraint has no multipliers."""
+        weights = self.rows.weights * (np.nan if self.rows.is_violated.any() else self.binds)
         arrays = {
             "constraints": self.rows.slopes.values,
-            "multipliers": 0.0 - self.rows.weights * self.binds,
+            "multipliers": 0.0 - weights,
             "binding": self.binds,
-            "unique_multipliers": self.is_unique,
+            "unique_multipliers": self.is_unique | np.isnan(weights),
         }
         by_key = {name: self.feasible.by_key(array) for name, array in arrays.items()}
         return by_key | {"violation": float(self.violations.max())}
 
     def note(self, status: Status) -> str:
         """What the message should add, as sentences that each begin with a space."""
-        if not self.rows.is_violated.any():
+        if status == Status.UNBOUNDED or not self.rows.is_violated.any():
             return ""
         worst = f"{self.violations.max():.4g}"
         if status != Status.INFEASIBLE:
@@ -131,4 +132,4 @@ class Standing:
 def standing(objective: Objective, x: np.ndarray, duals: Duals) -> Standing:
     with np.errstate(all="ignore"):
         rows = rows_at(merit(objective, duals.terms), x, duals)
-        return Standing(objective, x, rows, sizes_of(objective, x, duals.largest))
+        return Standing(objective, x, rows, sizes_of(objective, x, duals.extremes.sizes))
