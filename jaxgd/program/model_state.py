@@ -1,14 +1,14 @@
 """Refuses state that a model changes as it runs, such as batch statistics."""
 
-import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxgd.errors import CostError
-from jaxgd.program.program import Traced
-from jaxgd.results import modules
+from jaxgd.program.program import Traced, trace
+from jaxgd.results import modules, trees
 
 INSTEAD = "Use a layer without state, such as LayerNorm, or hold the state fixed with"
 
@@ -25,31 +25,42 @@ def _refusal(name: str, advice: str) -> CostError:
     )
 
 
-@contextlib.contextmanager
-def kept_as_it_is(arguments: Any) -> Iterator[None]:
-    """Around a call of the cost on these `arguments`."""
+def refuse_changing_state(cost: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     held = _modules_in(arguments)
     for module in held:
         _refuse_stateful_layers(module)
-    mutable = [module for module in held if modules.is_a(module, "flax.nnx", "Module")]
-    before = list(map(_variables, mutable))
-    yield
-    for old, new in zip(before, map(_variables, mutable)):
-        changed = [name for name in new if new[name] is not old.get(name)]
-        for name in changed:
-            stream, _, last = name.rpartition(".")
-            if last not in ("count", "key") or f"{stream}.key" not in new:
-                raise _refusal(name, f"{INSTEAD} model.eval()")
-            if f"{stream}.key" not in changed:  # else the cost has seeded it afresh
-                raise _refusal(
-                    f"the random stream {stream.lstrip('.')}",
-                    "Pass key= to minimize, and call the layer with rngs=nnx.Rngs(key)",
-                )
+    before = list(map(_variables, held))
+    if not jax.tree.leaves(before):
+        return
+    _, leaves, treedef = trees.flatten(arguments)
+
+    def after(states: list[Any]) -> list[Any]:
+        fresh = treedef.unflatten(leaves)
+        for module, state in zip(_modules_in(fresh), states):
+            if state is not None:
+                sys.modules["flax.nnx"].update(module, state)
+        cost(*fresh)
+        return list(map(_variables, _modules_in(fresh)))
+
+    # Traced, since nnx.jit and its kin write each variable back, whether or not it has changed.
+    program, _, shapes = trace(after, before)
+    names = [name for state in shapes for name in modules.named_leaves(state)]
+    given = program.inputs[: len(jax.tree.leaves(before))]
+    changed = [name for name, slot in zip(names, program.outputs) if slot not in given]
+    for name in changed:
+        stream, _, last = name.rpartition(".")
+        if last not in ("count", "key") or f"{stream}.key" not in names:
+            raise _refusal(name, f"{INSTEAD} model.eval()")
+        if f"{stream}.key" not in changed:  # else the cost has seeded it afresh
+            raise _refusal(
+                f"the random stream {stream.lstrip('.')}",
+                "Pass key= to minimize, and call the layer with rngs=nnx.Rngs(key)",
+            )
 
 
-def _variables(module: Any) -> dict[str, Any]:
-    parts = modules.split(module)
-    return modules.named_leaves(parts.params) | modules.named_leaves(parts.rest)
+def _variables(module: Any) -> Any:
+    """Those that are not parameters, of a module that can change them in place."""
+    return modules.split(module).rest if modules.is_a(module, "flax.nnx", "Module") else None
 
 
 def _refuse_stateful_layers(module: Any) -> None:

@@ -23,7 +23,7 @@ from jaxgd.program.broadcasting import (
 from jaxgd.program.failures import in_users_terms, is_about_tracing
 from jaxgd.program.integers import with_exact_integers
 from jaxgd.program.intervals import Interval, within_bounds
-from jaxgd.program.model_state import kept_as_it_is, refuse_unread_statistics
+from jaxgd.program.model_state import refuse_changing_state, refuse_unread_statistics
 from jaxgd.program.numeric import numeric, ones_for_tracers, opaque, rehearsed_by
 from jaxgd.program.program import Program, Traced, trace
 from jaxgd.program.recall import recalled
@@ -214,8 +214,8 @@ def scalar_cost(cost: Callable[..., Any]) -> Callable[..., Any]:
     """`cost`, checked to return one real number."""
 
     def checked(*arguments: Any) -> Any:
-        with kept_as_it_is(arguments):
-            value = unjitted(cost, arguments)(*arguments)
+        refuse_changing_state(cost, arguments)
+        value = unjitted(cost, arguments)(*arguments)
         if value is None:
             raise CostError("The cost returns None. Is its `return` missing?")
         if isinstance(value, tuple | list | dict | str):

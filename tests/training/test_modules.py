@@ -141,7 +141,7 @@ def test_an_nnx_module_keeps_its_ties_and_its_statistics(nnx):
     model.eval()
     gradient = nnx.jit(nnx.grad(at_once))(model, *data)
     expected = jax.tree.map(lambda p, g: p - 0.1 * g, nnx.state(model, nnx.Param), gradient)
-    found = jaxgd.minimize(at_once, model, data, method=optax.sgd(0.1), steps=1).params
+    found = jaxgd.minimize(nnx.jit(at_once), model, data, method=optax.sgd(0.1), steps=1).params
     assert_same(nnx.state(found, nnx.Param), expected)
     assert_same(nnx.state(found, nnx.BatchStat), nnx.state(model, nnx.BatchStat))
     assert found.layers[0] is found.layers[4]
