@@ -50,7 +50,7 @@ def in_batches(problem: Problem, size: int, key_position: int | None = None) -> 
             "jnp.mean or @, outside any loop. This one has no such sum, so no batch could stand "
             "for all the rows. Leave out batch_size."
         )
-    rows = sums[0].length
+    rows = sums[0].rows
     size = min(size, rows)
     sums = linear_sums(whole.function.program, sums)
     batch = on_a_batch(whole.function, sums, rows, size, key_position)

@@ -22,8 +22,11 @@ ON_MATRICES = {"cholesky", "triangular_solve", "lu", "eigh"}
 DRAWS = ("random_bits", "random_split")
 
 
-def input_forms(op: Op, program: Program, axis: int) -> list[Form] | None:
-    """None unless each entry along `axis` depends on that entry alone of the inputs' axes."""
+def input_forms(op: Op, program: Program, axis: int, total: int) -> list[Form] | None:
+    """None unless each row along `axis` depends on that row alone of the inputs' axes.
+
+    There are `total` rows. On a longer axis, as after a reshape, each is a stretch of entries.
+    """
     shapes = [program.avals[slot].shape for slot in op.inputs]
     out, name, params = program.avals[op.outputs[0]].shape, op.name, op.params
     if axis >= len(out):
@@ -64,11 +67,11 @@ def input_forms(op: Op, program: Program, axis: int) -> list[Form] | None:
                 None if params["axis"] == axis else [axis - (params["axis"] < axis)] * len(shapes)
             )
         case "reshape" if params["dimensions"] is None:
-            before = math.prod(out[:axis])
-            same = (
-                i for i, n in enumerate(first) if (n, math.prod(first[:i])) == (out[axis], before)
-            )
-            return from_first(source := next(same, None), source is not None)
+            level = [i for i in range(len(first)) if math.prod(first[:i]) == math.prod(out[:axis])]
+            alike = [
+                i for i in level if first[i] % total == 0 and (first[i] > 1) == (out[axis] > 1)
+            ]
+            return from_first(alike[0]) if alike else None
         case "slice" | "dynamic_slice":
             return from_first(axis, first[axis] == out[axis])
         case "pad":

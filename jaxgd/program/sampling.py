@@ -29,12 +29,12 @@ ROWS, PARAMETERS = "rows", "parameters"
 
 
 class Sum(NamedTuple):
-    """An operation that adds up along an axis of this length, which `forms` finds in its inputs."""
+    """An operation that adds up so many `rows`, along the axis that `forms` finds in its inputs."""
 
     op: Op
     forms: list[Form]
-    length: int
-    origins: set[str]
+    rows: int
+    origins: set[str | int]
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
@@ -50,10 +50,12 @@ def row_sums(program: Program, leaves: int, rows: int | None = None) -> list[Sum
         for forms in () if varying.isdisjoint(op.inputs) else _summed_axes(op):
             found = set().union(*(origins.get(part, ()) for part in zip(op.inputs, forms)))
             if ROWS in found:
-                sums.append(Sum(op, forms, program.avals[op.inputs[0]].shape[forms[0] or 0], found))
+                length = program.avals[op.inputs[0]].shape[forms[0] or 0]
+                merged = (n for n in found if isinstance(n, int) and length % n == 0)
+                sums.append(Sum(op, forms, min(merged, default=length), found))
     if rows is None and sums:
-        rows = max((PARAMETERS not in one.origins, one.length) for one in sums)[1]
-    sums = [one for one in sums if one.length == rows]
+        rows = max((PARAMETERS not in one.origins, one.rows) for one in sums)[1]
+    sums = [one for one in sums if one.rows == rows]
     return [one for one in sums if PARAMETERS not in one.origins] or sums
 
 
@@ -64,20 +66,26 @@ def _summed_axes(op: Op) -> Iterator[list[Form]]:
         yield from map(list, zip(*op.params["dimension_numbers"][0]))
 
 
-def _origins(program: Program, leaves: int) -> dict[Part, set[str]]:
-    """For each axis of each value, whether it is one of the parameters' or the data's first."""
-    origins: dict[Part, set[str]] = {(slot, 0): {ROWS} for slot in program.inputs[leaves:]}
+def _origins(program: Program, leaves: int) -> dict[Part, set[str | int]]:
+    """For each axis of each value, whether it is one of the parameters' or the data's first.
+
+    A number is that of the rows that a reshape has merged with the next axes.
+    """
+    origins: dict[Part, set[str | int]] = {(slot, 0): {ROWS} for slot in program.inputs[leaves:]}
     for slot in program.inputs[:leaves]:
         origins |= {(slot, axis): {PARAMETERS} for axis in range(program.avals[slot].ndim)}
     for op in program.ops:
         for slot in op.outputs:
             for axis, length in enumerate(program.avals[slot].shape):
                 forms = [axis if other == slot else WHOLE for other in op.outputs]
-                rule = rule_for(op, program, forms) if op.name != "custom_jvp_call" else None
+                rule = rule_for(op, program, forms, 1) if op.name != "custom_jvp_call" else None
                 parts = (
                     [*zip(op.inputs, rule.forms)] if rule else _likely(op, program, axis, length)
                 )
                 origins[slot, axis] = set().union(*(origins.get(part, ()) for part in parts))
+                if rule and op.name == "reshape" and ROWS in origins[slot, axis]:
+                    before = program.avals[op.inputs[0]].shape[rule.forms[0] or 0]
+                    origins[slot, axis] |= {before} if before < length else set()
                 if op.name == sparse_product.NAME and not axis:
                     origins[slot, axis] = {ROWS}
     return origins
@@ -145,7 +153,7 @@ def on_a_batch(
     leaves = len(program.inputs) - len(function.data)
     moving = program.inputs[:leaves] + (() if key is None else (program.inputs[leaves + key],))
     summed = tuple((one.op.outputs[0], *one.forms) for one in _outermost(program, sums))
-    picks = _picks_by_row(function, program.downstream(moving), rows)
+    picks = _picks_by_row(function, program.downstream(moving))
     batch, fixed = _batch_program(program, leaves, moving, summed, picks, rows, size)
     known = fixed_values(function, fixed)
     data = *function.data, np.zeros(size, np.int32), *map(known.get, fixed), *batch.data
@@ -164,17 +172,17 @@ def _batch_program(
 ) -> tuple[Traced, list[int]]:
     """After the rows' numbers it takes the slots that are returned. `inputs` vary by step."""
     moving, made_by = program.downstream(inputs), {s: op for op in program.ops for s in op.outputs}
-    own: dict[Part, Rule] = _fresh_draws(program, program.downstream(inputs[leaves:]))
+    own: dict[Part, Rule] = _fresh_draws(program, program.downstream(inputs[leaves:]), rows)
     for slot, *forms in summed:
         own[slot, WHOLE] = Rule(forms, functools.partial(_scaled, made_by[slot], rows))
     own |= {(slot, 0): Rule([0, 0], functools.partial(_pick, made_by[slot])) for slot in picks}
     wanted = [(s, 0 if program.avals[s].shape[:1] == (rows,) else WHOLE) for s in program.outputs]
     # What the data alone decides, and is needed whole, is computed once and not at each step.
-    steps = Selection(program, wanted, own).steps
+    steps = Selection(program, wanted, rows, own).steps
     whole = [s for op, forms, _ in steps for s, form in zip(op.outputs, forms) if form is WHOLE]
     given = frozenset(s for s in whole if s not in moving and _is_numbers(program.avals[s]))
     given -= {slot for op in program.ops if len(op.outputs) > 1 for slot in op.outputs}
-    selection = Selection(program, wanted, own, given)
+    selection = Selection(program, wanted, rows, own, given)
     fixed = sorted(given.intersection(selection.needed))
 
     def estimate(*arrays: Array) -> list[Array]:
@@ -197,11 +205,12 @@ def _scaled(op: Op, length: int, rows: Array, *inputs: Array) -> list[Array]:
     return [scaled if scaled.dtype == total.dtype else scaled.round().astype(total.dtype)]
 
 
-def _fresh_draws(program: Program, fresh: set[int]) -> dict[Part, Rule]:
+def _fresh_draws(program: Program, fresh: set[int], total: int) -> dict[Part, Rule]:
     """New random numbers for the batch's rows are as good as those rows of a draw for all."""
 
     def draw(op: Op, axis: int, rows: Array, key: Array) -> list[Array]:
-        return op(key, shape=with_size(op.params["shape"], axis, len(rows)))
+        shape = op.params["shape"]
+        return op(key, shape=with_size(shape, axis, shape[axis] // total * len(rows)))
 
     return {
         (op.outputs[0], program.avals[op.inputs[0]].ndim + axis): Rule(
@@ -213,7 +222,7 @@ def _fresh_draws(program: Program, fresh: set[int]) -> dict[Part, Rule]:
     }
 
 
-def _picks_by_row(function: Traced, moving: set[int], rows: int) -> tuple[int, ...]:
+def _picks_by_row(function: Traced, moving: set[int]) -> tuple[int, ...]:
     """`scores[arange(n), labels]` reads only row i for its entry i, as its indices' values show."""
     program = function.program
 
@@ -226,14 +235,14 @@ def _picks_by_row(function: Traced, moving: set[int], rows: int) -> tuple[int, .
         )
         is_by_rows = numbers.start_index_map[:1] == numbers.collapsed_slice_dims[:1] == (0,)
         is_simple = indices.ndim == 2 and 0 not in numbers.offset_dims and is_by_rows
-        return is_simple and values.shape[0] == indices.shape[0] == rows
+        return is_simple and values.shape[0] == indices.shape[0]
 
     ops = list(filter(is_candidate, program.ops))
     known = fixed_values(function, [op.inputs[1] for op in ops])
-    counted = np.arange(rows)
-    return tuple(op.outputs[0] for op in ops if (known[op.inputs[1]][:, 0] == counted).all())
+    firsts = {op.outputs[0]: known[op.inputs[1]][:, 0] for op in ops}
+    return tuple(slot for slot, first in firsts.items() if (first == np.arange(len(first))).all())
 
 
-def _pick(op: Op, chosen: Array, values: Array, indices: Array) -> list[Array]:
-    counted = jnp.arange(len(chosen), dtype=indices.dtype)[:, None]
+def _pick(op: Op, _: Array, values: Array, indices: Array) -> list[Array]:
+    counted = jnp.arange(len(indices), dtype=indices.dtype)[:, None]
     return op(values, jnp.concatenate([counted, indices[:, 1:]], 1))

@@ -5,7 +5,6 @@ pushed back towards the data. Where no rule here proves that it can be, the whol
 and the rows are taken from it. So the rules decide the speed, and never the result.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ class Rule(NamedTuple):
 
 
 class Selection:
-    """A plan to compute the parts `wanted`, for rows that are given later.
+    """A plan to compute the parts `wanted`, for some of `total` rows that are given later.
 
     `own` has rules for some slots in the caller's hands, and the values of `given` are at hand.
     """
@@ -39,10 +38,11 @@ class Selection:
         self,
         program: Program,
         wanted: Sequence[Part],
+        total: int,
         own: Mapping[Part, Rule] | None = None,
         given: frozenset[int] = frozenset(),
     ) -> None:
-        self.program, self.wanted = program, wanted
+        self.program, self.wanted, self.total = program, wanted, total
         self.needed: dict[int, set[Form]] = {}
         self.steps: list[tuple[Op, Sequence[Form], Rule]] = []
         for slot, form in wanted:
@@ -50,7 +50,7 @@ class Selection:
         for op in reversed(program.ops):
             asked = [self.needed.get(slot, set()) for slot in op.outputs]
             if (any(asked) and given.isdisjoint(op.outputs)) or op.has_effects:
-                forms, rule = _chosen(op, program, asked, own or {})
+                forms, rule = _chosen(op, program, asked, own or {}, total)
                 self.steps.append((op, forms, rule))
                 for slot, form in zip(op.inputs, rule.forms):
                     self.needed.setdefault(slot, set()).add(form)
@@ -66,7 +66,7 @@ class Selection:
 
         def read(slot: int, form: Form) -> Array:
             if (slot, form) not in values:
-                values[slot, form] = take(values[slot, WHOLE], rows, form)
+                values[slot, form] = _take(values[slot, WHOLE], rows, form or 0, self.total)
             return values[slot, form]
 
         for op, forms, rule in self.steps:
@@ -76,41 +76,53 @@ class Selection:
         return [read(*part) for part in self.wanted]
 
 
-def take(array: Array, rows: Array, axis: Form) -> Array:
-    index = (*[slice(None)] * (axis or 0), rows)
+def _entries(rows: Array, length: int, total: int) -> Array:
+    """The positions of some of `total` rows on an axis of this `length`."""
+    if (each := length // total) == 1:
+        return rows
+    return (rows[:, None] * each + jnp.arange(each, dtype=rows.dtype)).ravel()
+
+
+def _take(array: Array, rows: Array, axis: int, total: int) -> Array:
+    index = (*[slice(None)] * axis, _entries(rows, array.shape[axis], total))
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _chosen(
-    op: Op, program: Program, asked: list[set[Form]], own: Mapping[Part, Rule]
+    op: Op, program: Program, asked: list[set[Form]], own: Mapping[Part, Rule], total: int
 ) -> tuple[Sequence[Form], Rule]:
     if all(len(forms) < 2 and WHOLE not in forms for forms in asked) and not op.has_effects:
         forms = [min(forms, default=WHOLE) for forms in asked]  # type: ignore[type-var]
-        if rule := own.get((op.outputs[0], forms[0])) or rule_for(op, program, forms):
+        if rule := own.get((op.outputs[0], forms[0])) or rule_for(op, program, forms, total):
             return forms, rule
     whole = Rule([WHOLE] * len(op.inputs), lambda _, *inputs: op(*inputs))
-    return [WHOLE] * len(op.outputs), own.get(
-        (op.outputs[0], WHOLE), whole
-    ) if op.outputs else whole
+    rule = own.get((op.outputs[0], WHOLE), whole) if op.outputs else whole
+    return [WHOLE] * len(op.outputs), rule
 
 
-def rule_for(op: Op, program: Program, forms: Sequence[Form]) -> Rule | None:
+def rule_for(op: Op, program: Program, forms: Sequence[Form], total: int) -> Rule | None:
     """How to compute the outputs of `op` in these `forms`. Those that are whole are not wanted."""
     if op.name in NESTING:
-        return NESTING[op.name](op, program, forms)
+        return NESTING[op.name](op, program, forms, total)
     axes = set(forms) - {WHOLE}
     if len(axes) != 1 or (axis := axes.pop()) is None:
         return None
-    if op.name == sparse_product.NAME and axis == 0:
-        call = functools.partial(sparse_product.product_of_rows, **op.params)
-        return Rule([WHOLE] * len(op.inputs), lambda *given: [call(*given)])
-    if (inputs := input_forms(op, program, axis)) is None:
+    if (inputs := input_forms(op, program, axis, total)) is None and op.name != sparse_product.NAME:
         return None
-    return Rule(inputs, lambda rows, *given: op(*given, **resized(op, inputs, axis, len(rows))))
+    length = program.avals[op.outputs[0]].shape[axis]
+
+    def of_sparse(rows: Array, *given: Array) -> list[Array]:
+        return [sparse_product.product_of_rows(_entries(rows, length, total), *given, **op.params)]
+
+    if inputs is None:
+        return None if axis else Rule([WHOLE] * len(op.inputs), of_sparse)
+    each = length // total
+    return Rule(inputs, lambda rows, *a: op(*a, **resized(op, inputs, axis, each * len(rows))))
 
 
-def _inside(body: Program, forms: Sequence[Form]) -> Selection:
-    return Selection(body, [part for part in zip(body.outputs, forms) if part[1] is not WHOLE])
+def _inside(body: Program, forms: Sequence[Form], total: int) -> Selection:
+    wanted = [part for part in zip(body.outputs, forms) if part[1] is not WHOLE]
+    return Selection(body, wanted, total)
 
 
 def _with_constants(
@@ -126,16 +138,16 @@ def _spread(forms: Sequence[Form], results: Sequence[Array]) -> list[Array]:
     return [None if form is WHOLE else next(stream) for form in forms]
 
 
-def _of_call(op: Op, program: Program, forms: Sequence[Form]) -> Rule:
+def _of_call(op: Op, program: Program, forms: Sequence[Form], total: int) -> Rule:
     (body,) = nested(op)
-    inner = _inside(body, forms)
+    inner = _inside(body, forms, total)
     given = [inner.form_of(slot) for slot in body.inputs[: len(op.inputs)]]
     return Rule(
         given, lambda rows, *a: _spread(forms, inner.run(rows, _with_constants(body, given, a)))
     )
 
 
-def _of_custom_jvp(op: Op, program: Program, forms: Sequence[Form]) -> Rule | None:
+def _of_custom_jvp(op: Op, program: Program, forms: Sequence[Form], total: int) -> Rule | None:
     """The rule was traced for all rows too, so it is cut down along with the function."""
     avals = [program.avals[slot] for slot in op.inputs]
     floats = [i for i, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.floating)]
@@ -150,7 +162,7 @@ def _of_custom_jvp(op: Op, program: Program, forms: Sequence[Form]) -> Rule | No
         return jax.jvp(call, [inputs[i] for i in varied], tangents)
 
     body, constants, _ = trace(derivative, avals, [avals[i] for i in varied], keep_rules=False)
-    inner, count = _inside(body, [*forms, *forms]), len(avals)
+    inner, count = _inside(body, [*forms, *forms], total), len(avals)
     tangent_of = dict(zip(varied, body.inputs[count:]))
     given = [inner.form_of(s, tangent_of.get(i, s)) for i, s in enumerate(body.inputs[:count])]
     all_forms = [*given, *(given[i] for i in varied), *[WHOLE] * len(constants)]
@@ -168,11 +180,11 @@ def _of_custom_jvp(op: Op, program: Program, forms: Sequence[Form]) -> Rule | No
     return Rule(given, lambda *inputs: _spread(forms, function(*inputs)))
 
 
-def _of_scan(op: Op, program: Program, forms: Sequence[Form]) -> Rule | None:
+def _of_scan(op: Op, program: Program, forms: Sequence[Form], total: int) -> Rule | None:
     (body,), (first, count) = nested(op), scan_parts(op, program)
-    if not count and set(forms) <= {0, WHOLE}:  # `lax.map` over the rows
+    if not count and first < len(op.inputs) and set(forms) <= {0, WHOLE}:  # `lax.map` over the rows
         whole = [WHOLE] * first + [0] * (len(op.inputs) - first)
-        return Rule(whole, lambda rows, *inputs: op(*inputs, length=len(rows)))
+        return Rule(whole, lambda rows, *inputs: op(*inputs, length=len(inputs[first])))
     if 0 in forms[count:]:
         return None
     # Otherwise each turn treats all rows at once, as a recurrent network does.
@@ -181,11 +193,11 @@ def _of_scan(op: Op, program: Program, forms: Sequence[Form]) -> Rule | None:
     for _ in range(count + 1):
         kept = [part for part in zip(body.outputs[count:], stacked) if part[1] is not WHOLE]
         moving = [i for i in range(count) if carried[i] is not WHOLE]
-        inner = Selection(body, [(body.outputs[i], carried[i]) for i in moving] + kept)
+        inner = Selection(body, [(body.outputs[i], carried[i]) for i in moving] + kept, total)
         for i, slot in enumerate(body.inputs[first : first + count]):
             if carried[i] is WHOLE:
                 carried[i] = inner.form_of(slot)
-    inner = Selection(body, [*zip(body.outputs, carried), *kept])
+    inner = Selection(body, [*zip(body.outputs, carried), *kept], total)
     slots = body.inputs[: len(op.inputs)]
     if any(
         inner.needed.get(s, {f}) != {f} for s, f in zip(slots[first:], carried) if f is not WHOLE

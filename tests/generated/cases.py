@@ -224,15 +224,15 @@ def _case(expression, draw, rows=None, may_be_single=True):
     return Case(expression, start, data)
 
 
-def cost(seed):
+def cost(seed, rows=None):
     draw = random.Random(seed)
     if draw.random() < 0.12:  # a quadratic, unless its last part spoils that
         parts = [*draw.sample(LINEAR, 2), draw.choice(["x", "jnp.log(t)", _rows(draw, 0, True)])]
         terms = [draw.choice(SQUARES).format(f"({' - '.join(parts)})")]
     else:
-        rows = [_rows(draw, draw.randint(1, 3), True) for _ in range(draw.randint(1, 2))]
-        terms = [draw.choice(TOTALS).format(f"({row} - x)") for row in rows]
-    return _case(" + ".join([*terms, "0.1 * a * b"]), draw)
+        parts = [_rows(draw, draw.randint(1, 3), True) for _ in range(draw.randint(1, 2))]
+        terms = [draw.choice(TOTALS).format(f"({part} - x)") for part in parts]
+    return _case(" + ".join([*terms, "0.1 * a * b"]), draw, rows)
 
 
 def model(seed):

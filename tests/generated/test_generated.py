@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import jaxgd
+from jaxgd.problem.minibatches import in_batches
+from jaxgd.problem.problem import build_problem
 from tests.generated import cases
 
 SEEDS = range(*map(int, os.environ.get("JAXGD_GENERATED", "10").split(":")))
@@ -154,3 +156,20 @@ def test_a_fit_predicts_what_calling_the_model_gives(seed, way):
         return
     reference.check(fit.predict(x), case.start | fit.params)
     reference.check(y - fit.residuals, case.start | fit.params)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_the_batches_of_an_epoch_average_to_the_whole_cost(seed):
+    case = cases.cost(seed, rows=10)
+    problem = build_problem(case.cost, case.start, case.data)
+    try:
+        batches = in_batches(problem, 2)
+    except jaxgd.InputError:
+        return  # it is no sum over the rows
+    epoch = np.random.default_rng(seed).permutation(batches.rows).astype(np.int32)
+    with np.errstate(invalid="ignore"):
+        each = [batches.on(rows).value_and_grad(problem.start) for rows in epoch.reshape(-1, 2)]
+        mean = np.mean(list(map(flat, each)), 0)
+    whole = flat(problem.objective.value_and_grad(problem.start))
+    if np.isfinite(whole).all():
+        assert mean == pytest.approx(whole, abs=case.eps**0.6 * np.abs(whole).max()), case

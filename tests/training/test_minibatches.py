@@ -91,6 +91,21 @@ def test_only_rows_are_batched():
     )
 
 
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda w, x: jnp.mean(jnp.sin(x * w).ravel() ** 2),
+        lambda w, x: jnp.sum(jax.nn.relu(x.reshape(-1, 1) * w).reshape(N, 3, 3).max(1) * x),
+        lambda w, x: -(x.reshape(-1, 1) * w)[jnp.arange(3 * N), 1 * (x.ravel() > 0)].mean(),
+    ],
+)
+def test_rows_that_are_flattened_with_their_entries_are_still_the_rows(cost):
+    batches = check(cost, W, (X,))
+    program = batches.objective.function.program
+    assert batches.rows == N
+    assert program.largest(slot for op in program.ops for slot in op.outputs) < 3 * N
+
+
 def test_lagged_rows_and_frames_are_batched():
     check(lambda w, y: jnp.mean((y[4:] - w[0] * y[:-4]) ** 2), W, (Y,))
     frame = pd.DataFrame({"x": X[:, 0], "y": Y})
