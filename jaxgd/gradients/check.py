@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.errors import NotFiniteError
+from jaxgd.accelerate.door import accelerate
+from jaxgd.errors import CostError, NotFiniteError
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.gradients.numeric import Differences
 from jaxgd.gradients.slips import name_slip
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
+from jaxgd.program.numeric import numeric
 from jaxgd.program.tracing import require_callable
 from jaxgd.results import GradientReport
 
@@ -18,6 +20,7 @@ EACH = 32  # parameters that get a difference of their own; the rest share rando
 RANDOM_DIRECTIONS = 4
 NEARBY = 3  # points, since at a minimum every formula that gives zero looks right
 SOLVER_ERROR = 1e-2  # of a slope; ten times the loosest usual tolerance of an ODE solver
+LARGE_WORK = 10**6  # numbers in one evaluation, of which the differences take hundreds
 NEARNESS = 0.02  # of each parameter's size
 
 
@@ -50,7 +53,8 @@ def check_gradient(
 ) -> GradientReport:
     """Compare autodiff with finite differences, and with `gradient(params, *args)` if given.
 
-    They are compared at `params` and at points nearby. The formula may use plain NumPy.
+    They are compared at `params` and at points nearby. The formula may use plain NumPy, and with
+    a formula, so may the cost.
 
     >>> report = check_gradient(lambda p: p**2, 3, gradient=lambda p: p)
     >>> report.ok, report.cause, report.autodiff, report.analytic
@@ -58,10 +62,19 @@ def check_gradient(
     """
     if gradient is not None:
         require_callable(gradient, "gradient", "gradient(params, *args)")
-    problem = build_problem(cost, params, args)
+    try:
+        problem = build_problem(cost, params, args)
+    except CostError as error:
+        if gradient is None or error.__cause__ is None:
+            raise
+        problem = build_problem(numeric(cost), params, args)  # NumPy code, which JAX cannot trace
     require_gradient(problem)
     with np.errstate(all="ignore"):
-        return _check(problem, gradient)
+        if problem.objective.work > LARGE_WORK:  # but a fault is blamed only on the reference
+            report = _check(problem, gradient, accelerate(problem.objective))
+            if report.ok:
+                return report
+        return _check(problem, gradient, problem.objective)
 
 
 def assert_gradient(
@@ -78,11 +91,13 @@ def assert_gradient(
         raise AssertionError(repr(report))
 
 
-def _check(problem: Problem, formula: Callable[..., Any] | None) -> GradientReport:
+def _check(
+    problem: Problem, formula: Callable[..., Any] | None, differenced: Objective
+) -> GradientReport:
     objective, layout, x = problem.objective, problem.layout, problem.start
     if not np.isfinite(objective.value_and_grad(x)[0]):
         raise NotFiniteError(f"At these parameters, {locate_not_finite(problem, x)}")
-    scale = _nearby_scale(objective, x)
+    scale = _nearby_scale(differenced, x)
     points, autodiff = _points(objective, x, scale)
     tolerance = objective.eps**0.4
     # What rounding can leave of a component that should be zero, from how large it gets nearby.
@@ -99,8 +114,8 @@ def _check(problem: Problem, formula: Callable[..., Any] | None) -> GradientRepo
         differs[1:] &= np.isfinite(analytic[1:])
 
     chosen = np.argsort(~differs.any(0), kind="stable")[:EACH]
-    here = _against_differences(objective, x, autodiff[0], chosen, scale, noise)
-    nearby = _against_differences(objective, points[-1], autodiff[-1], chosen, scale, noise)
+    here = _against_differences(differenced, x, autodiff[0], chosen, scale, noise)
+    nearby = _against_differences(differenced, points[-1], autodiff[-1], chosen, scale, noise)
     evidence = _Evidence(points, autodiff, analytic, differs, here, nearby, tolerance)
     cause, wrong, message = _conclusion(problem, evidence)
     return GradientReport(
@@ -199,10 +214,10 @@ def _against_differences(
     slopes, expected = differences.slopes(), directions @ autodiff
     share = SOLVER_ERROR if objective.traits.inexact else objective.eps**0.3
     allowed = share * np.abs(expected) + np.abs(directions) @ noise
-    numeric = np.full(x.size, np.nan, x.dtype)
-    numeric[chosen] = slopes.value[: len(chosen)]
+    measured = np.full(x.size, np.nan, x.dtype)
+    measured[chosen] = slopes.value[: len(chosen)]
     indices = np.append(chosen, np.full(len(directions) - len(chosen), -1))
     at_odds = (np.abs(slopes.value - expected) > allowed) & ~slopes.kinked
     for i in np.flatnonzero(at_odds).tolist():
         at_odds[i] = differences.refutes(i, expected[i], slopes.value[i], share)
-    return _Differenced(numeric, indices[at_odds], indices[slopes.kinked])
+    return _Differenced(measured, indices[at_odds], indices[slopes.kinked])

@@ -109,3 +109,16 @@ def test_a_wrong_rule_among_kinks_is_found_in_float32():
     y = np.random.default_rng(0).normal(size=500).astype("f")
     report = jaxgd.check_gradient(lambda p: jnp.mean(absolute(p - y)), np.float32(0.7))
     assert report.cause == "custom rule"
+
+
+def test_a_numpy_cost_is_checked_against_its_formula():
+    def cost(p):
+        return np.sum(np.sin(p) ** 2)
+
+    assert jaxgd.check_gradient(cost, [1, 2], gradient=lambda p: np.sin(2 * p)).ok
+    assert jaxgd.check_gradient(cost, [1, 2], gradient=lambda p: -np.sin(2 * p)).cause == "sign"
+
+
+def test_a_small_check_compiles_nothing(compiles):
+    assert jaxgd.check_gradient(lambda p: jnp.sum(jnp.cosh(p) * p[0]), np.ones(7)).ok
+    assert not compiles
