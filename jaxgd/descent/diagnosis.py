@@ -66,7 +66,10 @@ def explain(descent: Descent, status: Status, finding: Finding, fault: str = "")
     }[status]
     if finding.kind == Kind.MINIMUM:
         return f"{opening}, and converged.{about_minimum(objective, finding)}"
-    cause = _wrong_formula(descent, finding) or cause or _why_short(descent, status, finding)
+    if status == Status.STOPPED:  # on purpose, so there is nothing to cure
+        cause = _wrong_formula(descent, finding) or cause * (finding.cause == Cause.RULE)
+    else:
+        cause = _wrong_formula(descent, finding) or cause or _why_short(descent, status, finding)
     return f"{opening}, short of the minimum{_distance(objective, finding)}. {cause}".rstrip()
 
 
@@ -107,10 +110,9 @@ def _wrong_formula(descent: Descent, finding: Finding) -> str:
 
 def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
     objective, method = descent.judged, descent.method
-    if status == Status.STOPPED:  # on purpose, so there is nothing to cure
-        return ""
     if descent.draws is not None:
-        return "Minibatches leave noise in the parameters. To finish, pass this run as a start."
+        finish = "" if status in CHOSEN else " To finish, pass this run as a start."
+        return f"Minibatches leave noise in the parameters.{finish}"
     if method.adaptive and status not in CHOSEN and (drift := _drift(descent, status, finding)):
         return drift
     if method.adaptive and objective.traits.kinked and status not in CHOSEN:
@@ -125,9 +127,9 @@ def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
     crawl = (
         rates.too_slow(objective, method, finding) if isinstance(method, GradientDescent) else ""
     )
-    return crawl or "Continue with jaxgd.resume(run)" + (
-        "." if method.adaptive else f", or {LEAVE_OUT}."
-    )
+    if crawl or status in CHOSEN:
+        return crawl
+    return "Continue with jaxgd.resume(run)" + ("." if method.adaptive else f", or {LEAVE_OUT}.")
 
 
 def _drift(descent: Descent, status: Status, finding: Finding) -> str:

@@ -17,9 +17,14 @@ BARRIER_ROUNDS = 7  # each about doubles the digits
 
 
 def _rounded_abs(u: Array, width: Array) -> Array:
-    """What a logarithmic barrier makes of |u|. Newton's method is provably at ease on it."""
-    root = jnp.sqrt(width * width + u * u)
-    return root - width * jnp.log((width + root) / (2 * width))
+    """What a logarithmic barrier makes of |u|. Newton's method is provably at ease on it.
+
+    It is written as its own Taylor series, whose Hessian takes a fifth of the work.
+    """
+    at = lax.stop_gradient(u)
+    root, move = jnp.sqrt(width * width + at * at), u - at
+    value = root - width * jnp.log((width + root) / (2 * width))
+    return value + move * (at / (width + root)) + move**2 * (width / (2 * root * (width + root)))
 
 
 def _rounded_max(u: Array, axes: tuple[int, ...], width: Array) -> Array:
