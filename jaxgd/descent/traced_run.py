@@ -160,7 +160,7 @@ def _in_stages(
 def _steps(objective: Objective, method: Method, limit: Array, last: _Turn) -> _Turn:
     def run(objective: Objective, method: Any, x: Array, duals: Any, limit: Array) -> _Turn:
         objective = objective.for_loop()
-        state = method.init(objective, x)
+        state = method.init(objective, x) if duals is None else method.init(objective, x, duals)
         state, steps = loop.until_done(objective, method, jax.tree.map(jnp.asarray, state), limit)
         duals = duals and method.duals(state)
         return _Turn(state.x, state.done, jnp.asarray(method.has_proof(state)), steps, duals)
