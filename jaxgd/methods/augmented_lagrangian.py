@@ -27,6 +27,7 @@ GROWTH = 10.0  # the most that the strength grows in a round with headway; squar
 EARLY = 1e-2  # of the penalties' sum: with less than that left to gain, a round may end
 LONGEST_ROUND = 40  # Newton steps; stale multipliers tilt a flat valley, and steps creep down it
 FENCE = 10.0  # times a row's scale: the violation that no step of a round may exceed
+OBSTACLE = 2e-3  # of that, in the first round, for a curved row that the start meets
 
 
 class Duals(NamedTuple):
@@ -84,12 +85,19 @@ class AugmentedLagrangian(ConstrainedMethod):
         slopes = once_if(is_blind, lambda _: slopes_at(objective.feasible, x), slopes)
         zeros = xp.zeros(slopes.values.shape)
         terms = Terms(zeros, zeros + 1, np.float64(0))
-        extremes = slopes.extremes(objective.feasible, x) if duals is None else duals.extremes
+        extremes = slopes.extremes(objective.feasible, x)
+        if duals is not None:  # under a trace the first method gets blank ones, of no strength
+            extremes = either(duals.strength > 0, duals.extremes, extremes)
         first = Duals(terms, extremes, np.float64(FIRST_STRENGTH), zeros + np.inf)
         if duals is not None:
             first = either(duals.is_reusable, duals._replace(heeds_cost=np.True_), first)
         blank = Memory(State(x), first, zeros, zeros, zeros, zeros, x, np.False_)
-        return State(x, memory=self._new_round(objective, x, slopes, blank))
+        memory = self._new_round(objective, x, slopes, blank)
+        # From afar an obstacle looks slight. So the steps must stop at it, and look again.
+        feasible = objective.feasible
+        is_obstacle = ~feasible.linear_rows & (memory.left == 0) & (feasible.low < feasible.high)
+        widest = xp.where(is_obstacle, OBSTACLE, 1) * memory.widest
+        return State(x, memory=memory._replace(widest=widest))
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:
         old, feasible, cost = state.memory, objective.feasible, cost_at(objective, state.x)

@@ -61,6 +61,10 @@ class FeasibleSet:
     def is_linear(self) -> bool:
         return all(part.is_linear for part in self.parts)
 
+    @property
+    def linear_rows(self) -> np.ndarray:
+        return np.concatenate([np.full(part.size, part.is_linear) for part in self.parts])
+
     def values(self, x: Array) -> Array:
         return self.jacobian(x)[0] if self._is_light(x) else self.vector.value(x)
 

@@ -120,6 +120,11 @@ class Run(Result):
     violation: float = field(default=0.0, kw_only=True)
     checkpoint: Any = field(kw_only=True, metadata=INTERNAL)
 
+    @property
+    def feasible(self) -> bool:
+        """Whether every constraint is met, to its rounding. If not, the multipliers are NaN."""
+        return not any(np.isnan(multiplier).any() for multiplier in self.multipliers.values())
+
     def table(self) -> Table:
         facts = {"cost": number(self.cost), "steps": f"{self.steps:,}", "method": self.method}
         facts |= {"path": self.path, "device": self.device}

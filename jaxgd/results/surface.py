@@ -15,7 +15,8 @@ class Surface(Result):
 
     `axes` maps each searched parameter's name to its values, in the order written, and
     `costs[i, j]` is the cost at the i-th value of the first and the j-th of the second. `edges`
-    names the axes on which the best point is the smallest or largest value tried.
+    names the axes on which the best point is the smallest or largest value tried. Under
+    constraints, `feasible` is like `costs` and marks the cells that meet them, as the best does.
     """
 
     params: PyTree
@@ -27,6 +28,7 @@ class Surface(Result):
     edges: tuple[str, ...]
     path: str
     device: str
+    feasible: np.ndarray | None = None
 
     @property
     def message(self) -> str:
@@ -43,6 +45,8 @@ class Surface(Result):
             return "fixed" if axis is None else f"{axis.min():.4g} to {axis.max():.4g}"
 
         facts = {"cost": number(self.cost), "cells": " x ".join(map(str, self.costs.shape))}
+        if self.feasible is not None:
+            facts["feasible"] = f"{self.feasible.sum():,}"
         facts |= {"path": self.path, "device": self.device}
         rows = ((name, number(best), searched(name)) for name, best in trees.entries(self.params))
         header = ("parameter", "best", "searched")

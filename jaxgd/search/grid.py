@@ -3,9 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -14,7 +16,11 @@ from jaxgd.descent.progress import Progress
 from jaxgd.errors import InputError, NotFiniteError
 from jaxgd.gradients.locate import locate_not_finite
 from jaxgd.inputs.arrays import Array, first_not_finite, is_number_list, to_floats
+from jaxgd.methods.linear import generic
 from jaxgd.problem.agreement import same_cost
+from jaxgd.problem.constrained import feasible_set
+from jaxgd.problem.constraints import by_key
+from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import build_problem
 from jaxgd.results import Surface, trees
 from jaxgd.runtime import devices
@@ -34,13 +40,15 @@ def grid_search(
     grid: Any,
     args: Any = (),
     *,
+    constraints: Any = None,
     progress: bool | None = None,
     device: Any = None,
 ) -> Surface:
     """Evaluate `cost(params, *args)` at every combination of the axes' values.
 
     `grid` is a dict of axes by parameter name, or a list of axes for a vector. An axis is a range,
-    list or array; a single number fixes its parameter. Cells whose cost is NaN never win.
+    list or array; a single number fixes its parameter. Cells whose cost is NaN never win,
+    nor do those that miss any of the `constraints`, which are as in `minimize`.
 
     >>> surface = grid_search(lambda p: (p["a"] - 2) ** 2 + p["b"], {"a": range(5), "b": [1, 2]})
     >>> surface.params, surface.costs.shape, surface.edges
@@ -57,14 +65,16 @@ def grid_search(
 
     fast = accelerate(objective, near=problem.start, evaluations=math.prod(shape), is_grid=True)
     flat_axes = [axis.ravel().astype(layout.dtype) for axis in axes]
-    costs, best, position, x = _search(fast, flat_axes, progress)
+    feasible = _feasible_cells(objective, constraints, flat_axes, progress)
+    costs, best, position, x = _search(fast, flat_axes, feasible, progress)
     if fast is not objective and not same_cost(objective, x, costs[best]):
         fast = objective
-        costs, best, position, x = _search(objective, flat_axes, progress)
+        costs, best, position, x = _search(objective, flat_axes, feasible, progress)
     costs[best] = objective.value(x)
     if not costs[best] < np.inf:
         account = locate_not_finite(problem, problem.start)
-        raise NotFiniteError(f"No cell of the grid has a finite cost. In the middle, {account}")
+        cell = "cell" if feasible is None else "feasible cell"
+        raise NotFiniteError(f"No {cell} of the grid has a finite cost. In the middle, {account}")
 
     searched = {layout.name(i): axis for i, axis in enumerate(axes) if axis.ndim}
     index = tuple(int(i) for i, axis in zip(position, axes) if axis.ndim)
@@ -83,17 +93,53 @@ def grid_search(
         edges=edges,
         path=fast.path,
         device=devices.describe(devices.batch_sharding(objective.sharding)),
+        feasible=None if feasible is None else feasible.reshape(shape),
     )
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Violation(Objective):
+    """The largest violation of the constraints, or zero if all are within their rounding."""
+
+    def plain_value(self, x: Array) -> Array:
+        feasible, shares = self.feasible, (1.5 + generic(x) / 2) * x
+        values = terms = feasible.vector.plain_value(x)
+        if self.modes.forward:  # uneven shares, so that the terms of a row do not cancel
+            terms = jax.jvp(feasible.vector.plain_value, (x,), (shares,))[1]
+            terms = jnp.where(jnp.isfinite(terms), terms, 0)
+        violations = feasible.violations(values)
+        rounding = self.eps**0.75 * (abs(terms) + abs(feasible.nearest_limits(values)))
+        return jnp.where(violations <= rounding, 0, violations).max()
+
+
+def _feasible_cells(
+    objective: Objective, constraints: Any, axes: list[np.ndarray], progress: bool | None
+) -> np.ndarray | None:
+    if (feasible := feasible_set(objective, by_key(constraints), None)) is None:
+        return None
+    vector = feasible.vector
+    given = vector.function, None, vector.layout, vector.traits, vector.sharding
+    violations = _evaluate(_Violation(*given, constraints=feasible), axes, progress)
+    if not (cells := violations == 0).any():
+        raise InputError(
+            "No cell of the grid meets the constraints: the least violation is "
+            f"{np.fmin.reduce(violations):.4g}. A grid seldom meets an equality, so allow it some "
+            "room with at_least and at_most, or use minimize."
+        )
+    return cells
+
+
 def _search(
-    objective: Any, axes: list[np.ndarray], progress: bool | None
+    objective: Any, axes: list[np.ndarray], feasible: np.ndarray | None, progress: bool | None
 ) -> tuple[np.ndarray, int, Any, np.ndarray]:
     """All costs, and the lowest's flat index, position and point."""
     costs = _evaluate(objective, axes, progress)
     best = int(costs.argmin())
-    if np.isnan(costs[best]):
-        best = int(np.argmax(costs == np.fmin.reduce(costs)))
+    if np.isnan(costs[best]) or feasible is not None:
+        allowed = True if feasible is None else feasible
+        is_lowest = (costs == np.fmin.reduce(costs, where=allowed, initial=np.nan)) & allowed
+        best = int(np.argmax(is_lowest if is_lowest.any() else allowed))
     position = np.unravel_index(best, [len(axis) for axis in axes])
     return costs, best, position, np.array([axis[i] for axis, i in zip(axes, position)])
 

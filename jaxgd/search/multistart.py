@@ -13,6 +13,8 @@ from jaxgd.descent.runs import checked, run_all
 from jaxgd.descent.state import new_run_states
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import first_not_finite, is_table, whole_number
+from jaxgd.methods.slopes import slopes_at
+from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Multistart, Run, Status, Surface
 from jaxgd.results.run import rank
@@ -32,13 +34,15 @@ def multistart(
     method: Any = None,
     steps: int | None = None,
     bounds: Any = None,
+    constraints: Any = None,
     progress: bool | None = None,
     device: Any = None,
 ) -> Multistart:
     """Run `minimize` from each of `starts`, and return the best run, with all of them attached.
 
     The outer list is always the starts. `samples` adds that many more, spread over the `bounds` as
-    a Latin hypercube; a parameter with an open bound keeps its value from the first start.
+    a Latin hypercube; a parameter with an open bound keeps its value from the first start. Under
+    `constraints`, the best run is a feasible one if there is any.
 
     >>> best = multistart(lambda p: (p**2 - 1) ** 2 + p / 4, [-2, 2, 3])
     >>> [round(run.params, 3) for run in best.minima]
@@ -49,7 +53,8 @@ def multistart(
     if isinstance(starts, dict | Result) or not hasattr(starts, "__len__") or not len(starts):
         raise InputTypeError("starts must be a list of starts. For a single one, write [start].")
     starts = [start.params if isinstance(start, Run | Surface) else start for start in starts]
-    request, steps = Request(cost, args, method, bounds, device=device), read_steps(steps)
+    request = Request(cost, args, method, bounds, device=device, constraints=constraints)
+    steps = read_steps(steps)
     problem = request.problem(starts[0])
     xs = [_read(problem, start, f"starts[{i}]") for i, start in enumerate(starts)]
     if samples is not None:
@@ -88,12 +93,21 @@ def _sample(problem: Problem, count: int, seed: int) -> np.ndarray:
 
 def _best(problem: Problem, runs: list[Run]) -> Multistart:
     """The lowest run. A converged one wins over another that is lower only by rounding."""
-    ranked = sorted(runs, key=rank)
+    ranked = sorted(runs, key=lambda run: (0 if run.feasible else run.violation, rank(run)))
     minima = _distinct(problem, [run for run in ranked if run.converged])
     best = next((run for run in ranked if run.status != Status.NOT_FINITE), ranked[0])
     if minima and minima[0].cost - best.cost <= digits(problem.objective.eps) * abs(best.cost):
         best = minima[0]
     return Multistart(**vars(best), minima=tuple(minima), runs=tuple(runs))
+
+
+def _is_feasible(objective: Objective, x: np.ndarray) -> bool:
+    """To the digits of a converged run, so that two ends at one minimum count as joined."""
+    if (feasible := objective.constraints) is None:
+        return True
+    slopes = slopes_at(feasible, x)
+    allowed = digits(objective.eps) * slopes.terms(feasible, x)
+    return bool((feasible.violations(slopes.values) <= allowed).all())
 
 
 def _distinct(problem: Problem, runs: list[Run]) -> list[Run]:
@@ -109,8 +123,8 @@ def _distinct(problem: Problem, runs: list[Run]) -> list[Run]:
         if np.allclose(xs[i], xs[j], 1e3 * objective.eps, objective.eps**0.5 * travelled):
             return True
         ceiling = runs[i].cost + 1e3 * objective.eps * abs(runs[i].cost)
-        points = (xs[i] + share * (xs[j] - xs[i]) for share in BETWEEN)
-        return all(objective.value(point) <= ceiling for point in points)
+        points = [xs[i] + share * (xs[j] - xs[i]) for share in BETWEEN]
+        return all(objective.value(x) <= ceiling and _is_feasible(objective, x) for x in points)
 
     kept: list[int] = []
     for i in range(len(runs)):

@@ -68,8 +68,7 @@ class Standing:
         By Farkas's lemma: some sum of their violations can be lowered by no move at all.
         """
         values, jacobian = self.rows.slopes
-        is_linear = np.concatenate([np.full(p.size, p.is_linear) for p in self.feasible.parts])
-        chosen, lengths = (self.violations > 0) & is_linear, self._lengths()
+        chosen, lengths = (self.violations > 0) & self.feasible.linear_rows, self._lengths()
         signed = values - self.feasible.nearest_limits(values)
         weights = self._cancelling(chosen, self.rows.penalties * signed)
         weights *= abs(weights * lengths) > SHARE**2 * abs(weights * lengths).max()

@@ -50,3 +50,19 @@ def test_the_best_point_serves_as_a_start():
         return jnp.cos(3 * p) + (p - 1) ** 2 / 10
 
     assert jaxgd.minimize(cost, jaxgd.grid_search(cost, np.linspace(-9, 9, 50))).cost < -0.99
+
+
+def test_the_best_point_is_a_feasible_one(either_way):
+    """In floats 0.1 + 0.2 is not 0.3, but those cells still meet the equality."""
+    axis = np.linspace(0, 1, 11)
+    total = jaxgd.equal(lambda p: p["a"] + p["b"], 0.3)
+    grid = {"a": axis, "b": axis}
+    surface = jaxgd.grid_search(lambda p: p["a"] ** 2 + 2 * p["b"] ** 2, grid, constraints=total)
+    assert surface.params == approx({"a": 0.2, "b": 0.1})
+    assert np.argwhere(surface.feasible).tolist() == [[0, 3], [1, 2], [2, 1], [3, 0]]
+    assert surface.costs[0, 0] == 0
+
+
+def test_a_grid_with_no_feasible_cell_gives_the_least_violation():
+    with pytest.raises(jaxgd.InputError, match=r"least violation is 0\.5"):
+        jaxgd.grid_search(lambda p: p[0], [range(3)], constraints=jaxgd.at_least(jnp.sum, 2.5))

@@ -67,3 +67,11 @@ def test_starts_that_take_different_methods_reach_the_same_minimum():
     best = jaxgd.multistart(lambda p: jnp.mean(jnp.log1p((features @ p - y) ** 2)), starts)
     assert {run.method.endswith("Newton") for run in best.runs} == {True, False}
     assert np.array([run.params for run in best.runs]) == approx(np.ones((3, 40)))
+
+
+def test_multistart_tells_apart_minima_that_a_constraint_separates(either_way):
+    """The chord between the two is lower than either, but it is ruled out."""
+    outside = jaxgd.at_least(lambda p: p**2, 1)
+    best = jaxgd.multistart(lambda p: (p - 0.2) ** 2, [-3, -2, 2, 3], constraints=outside)
+    assert [run.params for run in best.minima] == approx([1, -1])
+    assert best.multipliers[0] == approx(0.8)  # the slope of (sqrt(limit) - 0.2)²
