@@ -60,7 +60,7 @@ def refuse_changing_state(cost: Callable[..., Any], arguments: tuple[Any, ...]) 
 
 def _variables(module: Any) -> Any:
     """Those that are not parameters, of a module that can change them in place."""
-    return modules.split(module).rest if modules.is_a(module, "flax.nnx", "Module") else None
+    return modules.split(module).rest if modules.is_nnx(module) else None
 
 
 def _refuse_stateful_layers(module: Any) -> None:
@@ -78,17 +78,16 @@ def _refuse_stateful_layers(module: Any) -> None:
             raise _refusal(f"the state of {name}", f"{INSTEAD} eqx.nn.inference_mode(model)")
 
 
-def refuse_unread_statistics(start: Any, cost: Traced) -> None:
-    """Linen's layers hand theirs back too. In training mode, the old ones do not reach the cost."""
-    if not (held := _modules_in(start)):
-        return
-    program = cost.program
-    slots = {slot for op in program.ops for slot in op.inputs}
-    read = {
-        id(array) for slot, array in zip(program.inputs[::-1], cost.data[::-1]) if slot in slots
-    }
-    for module in held:
-        rest = modules.named_leaves(modules.split(module).rest)
-        kept = {name: a for name, a in rest.items() if name.startswith(f".{modules.LINEN_STATE}.")}
-        if kept and all(isinstance(a, jax.Array) and id(a) not in read for a in kept.values()):
-            raise _refusal(next(iter(kept)), f"{INSTEAD} use_running_average=True")
+def refuse_unread_statistics(given: dict[str, Any], cost: Traced) -> None:
+    """Linen's layers hand theirs back too. In training mode, the old ones do not reach the cost.
+
+    `given` are the cost's arguments by name.
+    """
+    leaves = modules.named_leaves(given).items()
+    kept = {n: a for n, a in leaves if f".{modules.LINEN_STATE}." in n and isinstance(a, jax.Array)}
+    slots = {slot for op in cost.program.ops for slot in op.inputs}
+    read = {id(a) for slot, a in zip(cost.program.inputs[::-1], cost.data[::-1]) if slot in slots}
+    if kept and read.isdisjoint(map(id, kept.values())):
+        name = next(iter(kept))
+        name = name[name.index(modules.LINEN_STATE) :]
+        raise _refusal(name, f"{INSTEAD} use_running_average=True")

@@ -1,5 +1,6 @@
 """Traces the user's function into the reference program."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -99,8 +100,9 @@ def trace_cost(
     given = layout, args, argument_names(cost, len(args))
     if gradient is None:
         found = trace_user(scalar_cost(cost), *given, "cost", False, start, bounds)
-        if layout.has_modules:
-            refuse_unread_statistics(layout.tree(np.zeros(layout.size)), found.function)
+        if "flax.linen" in sys.modules:
+            named = {"": layout.tree(np.zeros(layout.size)), **dict(zip(given[-1], args))}
+            refuse_unread_statistics(named, found.function)
         return found, None
     require_callable(gradient, "gradient", "gradient(params, *args)")
 
@@ -219,7 +221,8 @@ def scalar_cost(cost: Callable[..., Any]) -> Callable[..., Any]:
         if value is None:
             raise CostError("The cost returns None. Is its `return` missing?")
         if isinstance(value, tuple | list | dict | str):
-            raise CostError(f"The cost returns a {type(value).__name__}. Return one number.")
+            aux = ", or pass has_aux=True" if type(value) is tuple and len(value) == 2 else ""
+            raise CostError(f"The cost returns a {type(value).__name__}. Return one number{aux}.")
         if np.size(value) != 1:
             raise CostError(
                 f"The cost returns an array of shape {np.shape(value)}, but must return one "

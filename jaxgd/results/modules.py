@@ -38,12 +38,18 @@ def is_module(value: Any) -> bool:
     return _splitter(value) is not None
 
 
+def is_nnx(value: Any) -> bool:
+    return is_a(value, "flax.nnx", "Module") or is_a(value, "flax.nnx", "State")
+
+
 def _splitter(value: Any) -> Callable[[Any], Parts] | None:
     if type(value) is dict or is_a(value, "flax.core", "FrozenDict"):
         return _of_variables if "params" in value and LINEN_STATE in value else None
     if is_a(value, "equinox", "Module"):
         return _of_equinox
-    if is_a(value, "flax.nnx", "Module") or is_a(value, "flax.nnx", "State"):
+    if is_a(value, "equinox.nn", "State"):
+        return lambda state: Parts(None, state, _rest)
+    if is_nnx(value):
         return _of_nnx
     return _of_linen if is_a(value, "flax.linen", "Module") and value.scope is not None else None
 
@@ -62,6 +68,10 @@ def _of_equinox(module: Any) -> Parts:
     chosen = (lambda leaf: type(leaf) is float) if is_plain else equinox.is_inexact_array
     params, rest = equinox.partition(module, chosen)
     return Parts(params, rest, equinox.combine)
+
+
+def _rest(_: None, rest: Any) -> Any:
+    return rest
 
 
 def _of_nnx(module: Any) -> Parts:

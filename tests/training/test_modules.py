@@ -127,7 +127,9 @@ def test_equinox_state_is_refused_until_it_is_held_fixed():
     with pytest.raises(jaxgd.CostError, match=r"state of layers\[0\].*inference_mode"):
         jaxgd.minimize(cost, model, (state, X, Y))
     state = jax.tree.map(jnp.ones_like, state)
-    run = jaxgd.minimize(cost, eqx.nn.inference_mode(model), (state, X, Y), **ONE_STEP)
+    start = eqx.nn.inference_mode(model), state
+    run = jaxgd.minimize(lambda both, *data: cost(*both, *data), start, (X, Y), **ONE_STEP)
+    assert_same(run.params[1], state)
     assert run.cost < run.history.cost[0]
 
 
@@ -138,6 +140,9 @@ def test_an_nnx_module_keeps_its_ties_and_its_statistics(nnx):
     model = nnx.Sequential(*layers, nnx.Linear(2, 1, rngs=rngs))
     with pytest.raises(jaxgd.CostError, match=r"changes layers\[1\].mean .*model.eval"):
         jaxgd.minimize(at_once, model, data)
+    graph, *states = nnx.split(model, nnx.Param, ...)
+    with pytest.raises(jaxgd.CostError, match=r"changes layers\[1\].mean"):
+        jaxgd.minimize(lambda p, rest: at_once(nnx.merge(graph, p, rest), *data), *states)
     model.eval()
     gradient = nnx.jit(nnx.grad(at_once))(model, *data)
     expected = jax.tree.map(lambda p, g: p - 0.1 * g, nnx.state(model, nnx.Param), gradient)
@@ -179,6 +184,12 @@ def test_linen_statistics_are_never_trained_and_never_dropped():
     variables = nn.Sequential([nn.BatchNorm(True), nn.Dense(1)]).init(KEY, X)
     with pytest.raises(jaxgd.CostError, match=r"changes batch_stats.layers_0.mean"):
         jaxgd.minimize(cost, variables, (X, Y, False))
+    with pytest.raises(jaxgd.CostError, match=r"changes batch_stats.layers_0.mean"):
+        jaxgd.minimize(
+            lambda p, batch_stats: cost({"params": p, "batch_stats": batch_stats}, X, Y, False),
+            variables["params"],
+            (variables["batch_stats"],),
+        )
     run = jaxgd.minimize(cost, variables, (X, Y, True), **ONE_STEP)
     assert_same(run.params["batch_stats"], variables["batch_stats"])
     assert run.cost < run.history.cost[0]
