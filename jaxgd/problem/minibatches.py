@@ -10,8 +10,8 @@ from jaxgd.errors import InputError
 from jaxgd.inputs.arrays import Array
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
+from jaxgd.program.batches.sampling import linear_sums, on_a_batch, row_sums
 from jaxgd.program.program import Traced
-from jaxgd.program.sampling import linear_sums, on_a_batch, row_sums
 from jaxgd.program.traits import traits_of
 from jaxgd.runtime import devices
 

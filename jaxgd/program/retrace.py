@@ -21,8 +21,12 @@ def retraced(function: Traced, replacement: Callable[..., list[Any]], *more: Any
     shapes = [shape_of_aval(function.program.avals[slot]) for slot in function.program.inputs]
     with usual_promotion():
         program, closed_over, _ = trace(replacement, *shapes, *more)
-    plain = (a if isinstance(a, jax.Array) else np.asarray(a) for a in closed_over)
-    return Traced((*function.data, *more, *plain), program)
+    return Traced((*function.data, *more, *map(as_data, closed_over)), program)
+
+
+def as_data(constant: Any) -> Any:
+    """What a trace closed over, without JAX's wrappers around NumPy's arrays."""
+    return constant if isinstance(constant, jax.Array) else np.asarray(constant)
 
 
 def shape_of_aval(aval: Any) -> jax.ShapeDtypeStruct:

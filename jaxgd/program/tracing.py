@@ -22,15 +22,15 @@ from jaxgd.program.broadcasting import (
     refuse_pairing_against_labels,
 )
 from jaxgd.program.failures import in_users_terms, is_about_tracing
-from jaxgd.program.integers import with_exact_integers
-from jaxgd.program.intervals import Interval, within_bounds
+from jaxgd.program.integers.exact import with_exact_integers
+from jaxgd.program.integers.watch import Watch, is_narrow
 from jaxgd.program.model_state import refuse_changing_state, refuse_unread_statistics
-from jaxgd.program.numeric import numeric, ones_for_tracers, opaque, rehearsed_by
+from jaxgd.program.numeric.function import numeric, ones_for_tracers, opaque, rehearsed_by
+from jaxgd.program.numeric.intervals import Interval, within_bounds
 from jaxgd.program.program import Program, Traced, trace
 from jaxgd.program.recall import recalled
-from jaxgd.program.retrace import without_unread
+from jaxgd.program.retrace import as_data, without_unread
 from jaxgd.program.sparse import with_sparse_products
-from jaxgd.program.watch import Watch, is_narrow
 
 CLOSED_OVER = "an array that the function closes over"
 # Up to so many parameters, the verdict checks a NumPy cost by differences and not by its formula.
@@ -161,10 +161,12 @@ def _trace(
 
     def afresh() -> tuple[Program, list[Any]]:
         program, closed_over, _ = trace(flat, leaf_shapes, shapes)
-        return program, list(map(_plain, closed_over))
+        return program, list(map(as_data, closed_over))
 
     leaf_shapes = layout.leaf_shapes()
-    shapes = [a if type(a) is float else _shape_of(a) for a in arguments.arrays]
+    shapes = [
+        a if type(a) is float else jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arguments.arrays
+    ]
     traced_at = set(arguments.positions)
     others = {i: leaf for i, leaf in enumerate(arguments.leaves) if i not in traced_at}
     given = (function, others), (layout.treedef, *arguments.treedefs), (*leaf_shapes, *shapes)
@@ -189,20 +191,12 @@ def _trace(
     return replace(result, function=exact)
 
 
-def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
-
-
 def unjitted(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     """`function` without the user's own `jax.jit`, if that would turn a frame into a matrix."""
     is_jitted = isinstance(function, jax.stages.Wrapped)
     if is_jitted and any(is_stand_in(a) or type(a) is Sparse for a in jax.tree.leaves(arguments)):
         return getattr(function, "__wrapped__", function)
     return function
-
-
-def _plain(value: Any) -> Any:
-    return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
 def require_callable(function: Any, role: str, example: str) -> None:

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxgd.inputs.arrays import Array
-from jaxgd.program.differences import Differences
+from jaxgd.program.numeric.differences import Differences
 
 NAME = "numeric"
 UNDEFINED = (ValueError, ArithmeticError)  # how `math` and LAPACK say that there is no value here

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxgd.inputs import sparse_product
 from jaxgd.inputs.arrays import Array
-from jaxgd.program.axes import WHOLE, Form, input_forms, resized
+from jaxgd.program.batches.axes import WHOLE, Form, input_forms, resized
 from jaxgd.program.program import Op, Program, nested, scan_parts, trace
 from jaxgd.program.retrace import at_line_of
 

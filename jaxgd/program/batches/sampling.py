@@ -17,11 +17,11 @@ import numpy as np
 from jaxgd.errors import InputError
 from jaxgd.inputs import sparse_product
 from jaxgd.inputs.arrays import Array
-from jaxgd.program.axes import DRAWS, WHOLE, Form, with_size
+from jaxgd.program.batches.axes import DRAWS, WHOLE, Form, with_size
+from jaxgd.program.batches.selection import Part, Rule, Selection, rule_for
 from jaxgd.program.degree import degree
 from jaxgd.program.program import Op, Program, Traced, upstream
 from jaxgd.program.retrace import fixed_values, retraced, shape_of_aval
-from jaxgd.program.selection import Part, Rule, Selection, rule_for
 from jaxgd.program.source import line_of
 from jaxgd.runtime.cache import MAX_COMPILED
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxgd.inputs.arrays import Array
 from jaxgd.inputs.layout import Layout
-from jaxgd.program import numeric_call
+from jaxgd.program.numeric import primitive
 from jaxgd.program.program import Op, Traced
 from jaxgd.program.retrace import at_line_of, retraced
 
@@ -26,7 +26,7 @@ RISING = {
 def within_bounds(function: Traced, layout: Layout, low: Array, high: Array) -> Traced:
     """The same function, whose finite differences keep to what the bounds allow each argument."""
     program = function.program
-    if not any(op.name == numeric_call.NAME for op in program.ops):
+    if not any(op.name == primitive.NAME for op in program.ops):
         return function
     varying = program.downstream(program.inputs[: len(layout.shapes)])
 
@@ -42,7 +42,7 @@ def within_bounds(function: Traced, layout: Layout, low: Array, high: Array) -> 
 
         for op in program.ops:
             operands = [values[slot] for slot in op.inputs]
-            if op.name == numeric_call.NAME:
+            if op.name == primitive.NAME:
                 count = len(op.params["call"].shapes)
                 for i, slot in enumerate(op.inputs[:count]):
                     if slot in known:

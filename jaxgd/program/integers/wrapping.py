@@ -14,10 +14,10 @@ from jax import lax
 
 from jaxgd.errors import CostError
 from jaxgd.inputs.arrays import Array, default_float
+from jaxgd.program.integers.watch import BARRIER, is_marked_abs
 from jaxgd.program.program import Op, Program, Traced, upstream
 from jaxgd.program.retrace import at_line_of, retraced
 from jaxgd.program.source import line_of
-from jaxgd.program.watch import BARRIER, is_marked_abs
 from jaxgd.runtime.run import run
 
 CONVERT = "convert_element_type"

@@ -1,4 +1,4 @@
-"""The two rules for integers that are part of the reference.
+"""Applies both rules for integers to a program.
 
 They become floats at full precision (`precision.py`), and arithmetic on them does not wrap unseen
 (`wrapping.py`). A program that neither rule touches is returned as it is.
@@ -12,10 +12,10 @@ import jax
 from jax.extend import core
 
 from jaxgd.inputs.arrays import default_float, refuse_lost_digits
-from jaxgd.program.precision import at_full_precision
+from jaxgd.program.integers.precision import at_full_precision
+from jaxgd.program.integers.watch import is_narrow, without_barriers
+from jaxgd.program.integers.wrapping import without_wrapping
 from jaxgd.program.program import Op, Program, Traced, flattened
-from jaxgd.program.watch import is_narrow, without_barriers
-from jaxgd.program.wrapping import without_wrapping
 
 LOOPS = ("scan", "while", "cond")
 

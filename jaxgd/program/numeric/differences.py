@@ -20,7 +20,7 @@ LEAST_ENTRIES = 5  # with fewer, showing that an argument acts entry by entry sa
 # The first derivative from five points in a row, at the first, the middle and the last of them.
 FIVE_POINTS = np.array([[-25, 48, -36, 16, -3], [1, -8, 0, 8, -1], [3, -16, 36, -48, 25]]) / 12
 THREE_POINTS = np.array([[-3, 4, -1], [-1, 0, 1], [1, -4, 3]]) / 2
-FORWARD, CENTRAL, BACKWARD = range(3)
+FORWARD, CENTRAL = 0, 1  # rows of those; the last is backward
 
 
 class Direction(NamedTuple):

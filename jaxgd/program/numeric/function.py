@@ -16,9 +16,9 @@ import numpy as np
 from jaxgd.errors import CostError, InputTypeError
 from jaxgd.inputs.arrays import Array, default_float
 from jaxgd.inputs.stand_in import without_stand_in
-from jaxgd.program import numeric_call
 from jaxgd.program.failures import is_about_tracing
-from jaxgd.program.numeric_call import Call
+from jaxgd.program.numeric import primitive
+from jaxgd.program.numeric.primitive import Call
 from jaxgd.program.source import line_of_error
 from jaxgd.results import trees
 
@@ -94,7 +94,7 @@ _rehearsal: contextvars.ContextVar[_Rehearsal | None] = contextvars.ContextVar("
 
 @contextlib.contextmanager
 def rehearsed_by(perform: Callable[[], Any] | None) -> Iterator[None]:
-    numeric_call.forget()
+    primitive.forget()
     token = _rehearsal.set(_Rehearsal(perform))
     try:
         yield
@@ -120,7 +120,7 @@ def _call(
     shapes = (np.shape(leaf) if _is_array(leaf) else _plain(leaf) for leaf in leaves)
     key = _origin(function), *shapes
     if (rehearsal := _rehearsal.get()) is None:
-        numeric_call.forget()
+        primitive.forget()
         rehearsal = _Rehearsal(None)
     rehearsal.meet(key, arrays)
     if not any(isinstance(array, jax.core.Tracer) for array in arrays):
@@ -132,10 +132,8 @@ def _call(
         parts = [np.broadcast_to(0.0, shape)] * function.nout  # type: ignore[attr-defined]
         example = tuple(parts) if parts[1:] else parts[0]
     else:
-        is_ufunc, example = (
-            False,
-            _example(on_arrays, rehearsal.arguments(key) or ones_for_tracers(arrays), name),
-        )
+        is_ufunc = False
+        example = _example(on_arrays, rehearsal.arguments(key) or ones_for_tracers(arrays), name)
     _, outputs, output_tree = trees.flatten(example, _is_row)
 
     def flat_outputs(*values: Array) -> list[Any]:
@@ -153,7 +151,7 @@ def _call(
         is_ufunc,
         is_differentiable,
     )
-    flat = numeric_call.apply(call, list(map(jnp.asarray, arrays)))
+    flat = primitive.apply(call, list(map(jnp.asarray, arrays)))
     ends = itertools.pairwise((0, *itertools.accumulate(map(math.prod, call.outputs))))
     return output_tree.unflatten(flat[a:b].reshape(s) for (a, b), s in zip(ends, call.outputs))
 

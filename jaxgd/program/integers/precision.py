@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.program import watch
+from jaxgd.program.integers import watch
 from jaxgd.program.program import CUSTOM_RULES, JAX_FOLDER, Op, Program, Traced, nested
 from jaxgd.program.retrace import at_line_of, retraced
 

@@ -1,0 +1,1 @@
+"""A cost on some of its rows, as an unbiased estimate of the whole."""

@@ -1,0 +1,1 @@
+"""The two rules for integers that are part of the reference."""
