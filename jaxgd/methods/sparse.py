@@ -11,6 +11,7 @@ PERIODS = (7, 31, 127, 509)  # primes, so that no stride in a matrix shares a fa
 BATCH = 64  # vectors in one call, whose shape then never changes
 MOST_ENTRIES = 2 * 10**8  # 1.6 GB
 DEPENDENT = 1e-6  # rows of unit length with a smaller singular value count as dependent
+REFINEMENTS = 4  # of a solve that is damped by that much
 
 Products = Callable[[np.ndarray], np.ndarray]  # of a matrix with each of BATCH rows
 
@@ -106,16 +107,15 @@ def _normal_solver(diagonal: np.ndarray, rows: Any) -> Callable[[np.ndarray], np
     return lambda b: solve(b - wide.T @ linalg.cho_solve(factor, b @ images, check_finite=False))
 
 
-def left_null_part(rows: Any, weights: np.ndarray) -> np.ndarray:
-    """The part of `weights` under which `rows`, dense or sparse, add up to zero."""
+def combination(rows: Any, target: np.ndarray) -> np.ndarray:
+    """The least weights under which `rows`, dense or sparse, add up most nearly to `target`."""
     lengths = np.nan_to_num((rows**2).sum(1)) ** 0.5
-    lengths = np.where(lengths > 0, lengths, 1)
-    rows, part = rows * (1 / lengths[:, None]), weights * lengths
+    units = np.where(lengths > 0, 1 / np.where(lengths > 0, lengths, 1), 0)
+    rows, target = rows * units[:, None], np.nan_to_num(target)
     if isinstance(rows, np.ndarray):
-        basis, values, _ = np.linalg.svd(np.nan_to_num(rows), full_matrices=False)
-        basis = basis[:, values > DEPENDENT]
-        return (part - basis @ (part @ basis)) / lengths
-    solve = normal_solver(np.full(len(part), DEPENDENT**2), rows.T.tocsr())
-    for _ in range(4):  # inverse iteration, which leaves only what the rows do not span
-        part = solve(part) * DEPENDENT**2
-    return part / lengths
+        return units * np.linalg.lstsq(np.nan_to_num(rows.T), target, DEPENDENT)[0]
+    solve = normal_solver(np.full(len(units), DEPENDENT**2), rows.T.tocsr())
+    weights = np.zeros(len(units))
+    for _ in range(REFINEMENTS):
+        weights += solve(rows @ (target - weights @ rows))
+    return units * weights

@@ -37,9 +37,7 @@ class Part(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def row_name(self, index: int | None) -> str:
-        if index is None:
-            return self.name
+    def row_name(self, index: int) -> str:
         return entry_name(self.name, tuple(map(int, np.unravel_index(index, self.shape))))
 
 

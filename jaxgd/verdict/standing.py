@@ -7,14 +7,15 @@ import numpy as np
 
 from jaxgd.methods.augmented_lagrangian import Duals
 from jaxgd.methods.slopes import sizes_of
-from jaxgd.methods.sparse import left_null_part
+from jaxgd.methods.sparse import combination
 from jaxgd.problem.merit import merit
 from jaxgd.problem.objective import Objective
 from jaxgd.results import Status
 from jaxgd.verdict.constrained import Rows, rows_at
 from jaxgd.verdict.tolerances import SHARE
 
-MOST_NAMED = 5
+MOST_NAMED, FEW_ENTRIES = 5, 3
+ROUNDING = 1e-3  # of the multipliers; a larger error in them is the gradient of a kink
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,31 @@ class Standing:
         """Of the rows that bind. With many parameters, in a sparse array of SciPy's."""
         return self.rows.slopes.jacobian[self.binds]
 
-    def _cancelling(self, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The part of `weights` under which the chosen rows' gradients cancel, bounds aside."""
-        bounds, part = self.objective.bounds, np.zeros(len(chosen))
+    def _combination(self, chosen: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Weights under which the chosen rows' gradients add up to `target`, bounds aside."""
+        bounds, weights = self.objective.bounds, np.zeros(len(chosen))
         free = self.sizes if bounds is None else self.sizes * ~bounds.touched(self.x)
-        part[chosen] = left_null_part(self.rows.slopes.jacobian[chosen] * free, weights[chosen])
-        return part
+        weights[chosen] = combination(self.rows.slopes.jacobian[chosen] * free, target * free)
+        return weights
+
+    def _cancelling(self, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The part of `weights` under which the chosen rows' gradients cancel."""
+        weights = weights * chosen
+        total = weights[chosen] @ self.rows.slopes.jacobian[chosen]
+        return weights - self._combination(chosen, total)
+
+    @property
+    def multipliers(self) -> np.ndarray:
+        """The derivative of the lowest cost by each limit. NaN if any constraint is missed."""
+        if self.rows.is_violated.any():
+            return np.full(self.feasible.size, np.nan)
+        weights, lengths = self.rows.weights * self.binds, self._lengths()
+        # They hold the rows' rounding times the penalties, which the gradient can take out again.
+        is_priced, gradient = weights != 0, self.objective.value_and_grad(self.x)[1]
+        total = gradient + weights[is_priced] @ self.rows.slopes.jacobian[is_priced]
+        errors = self._combination(is_priced, total)
+        is_rounding = abs(errors) @ lengths <= ROUNDING * (abs(weights) @ lengths)
+        return 0.0 - (weights - errors if is_rounding else weights)
 
     def _lengths(self) -> np.ndarray:
         lengths = self.rows.slopes.lengths(self.sizes)
@@ -63,30 +83,31 @@ class Standing:
         return ~(abs(self._cancelling(self.binds, mixed / lengths)) * lengths > SHARE**1.5)
 
     def conflict(self) -> np.ndarray | None:
-        """Linear rows that no point within the bounds can meet together, if that can be proved.
+        """Linear rows that no point within the bounds can meet together, if that can be proved."""
+        suspects = (rows & self.feasible.linear_rows for rows in (self.violations > 0, self.binds))
+        return next((rows for rows in map(self._proved, suspects) if rows.any()), None)
 
-        By Farkas's lemma: some sum of their violations can be lowered by no move at all.
-        """
-        values, jacobian = self.rows.slopes
-        chosen, lengths = (self.violations > 0) & self.feasible.linear_rows, self._lengths()
-        signed = values - self.feasible.nearest_limits(values)
-        weights = self._cancelling(chosen, self.rows.penalties * signed)
+    def _proved(self, chosen: np.ndarray) -> np.ndarray:
+        """By Farkas's lemma: some sum of their violations can be lowered by no move at all."""
+        (values, jacobian), lengths = self.rows.slopes, self._lengths()
+        misses = values - np.clip(values, self.feasible.low, self.feasible.high)
+        weights = self._cancelling(chosen, self.rows.penalties * misses)
         weights *= abs(weights * lengths) > SHARE**2 * abs(weights * lengths).max()
         slopes, rounding = weights @ jacobian, SHARE**2 * (abs(weights) @ abs(jacobian))
         is_stuck = (abs(slopes) <= rounding) | self.objective.held(self.x, slopes)
-        has_right_sign = (weights * signed >= 0) | (self.feasible.low == self.feasible.high)
-        is_proved = weights @ signed > abs(weights) @ self.rows.tolerances
-        return weights != 0 if is_proved and is_stuck.all() and has_right_sign.all() else None
+        limits = np.where(weights > 0, self.feasible.high, self.feasible.low)
+        total = weights @ np.where(weights == 0, 0, values - limits)
+        return (weights != 0) & is_stuck.all() & (total > abs(weights) @ self.rows.tolerances)
 
     def fields(self) -> dict[str, Any]:
-        """Those of a `Run`. A point that misses a constraint has no multipliers."""
-        weights = self.rows.weights * (np.nan if self.rows.is_violated.any() else self.binds)
-        arrays = {
-            "constraints": self.rows.slopes.values,
-            "multipliers": 0.0 - weights,
-            "binding": self.binds,
-            "unique_multipliers": self.is_unique | np.isnan(weights),
-        }
+        """Those of a `Run`."""
+        with np.errstate(all="ignore"):
+            arrays = {
+                "constraints": self.rows.slopes.values,
+                "multipliers": self.multipliers,
+                "binding": self.binds,
+                "unique_multipliers": self.is_unique | self.rows.is_violated.any(),
+            }
         by_key = {name: self.feasible.by_key(array) for name, array in arrays.items()}
         return by_key | {"violation": float(self.violations.max())}
 
@@ -117,12 +138,15 @@ class Standing:
         return f"no point{within} meets {self._names(chosen)}{together}"
 
     def _names(self, chosen: np.ndarray) -> str:
-        names = [
-            part.row_name(i)
-            for part, rows in self.feasible.rows()
-            for i in ([None] if chosen[rows].all() else np.flatnonzero(chosen[rows]).tolist())
-            if part.size
-        ]
+        names = []
+        for part, rows in self.feasible.rows():
+            at = np.flatnonzero(chosen[rows]).tolist()
+            if at and len(at) == part.size:
+                names.append(part.name)
+            elif len(at) > FEW_ENTRIES:
+                names.append(f"{len(at):,} entries of {part.name}")
+            else:
+                names += map(part.row_name, at)
         if len(names) > MOST_NAMED:
             names[MOST_NAMED:] = [f"{len(names) - MOST_NAMED:,} more"]
         return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,5 +1,6 @@
 """Constraints in `minimize`. Expected values are by hand, or from SciPy."""
 
+import contextlib
 import json
 import pickle
 
@@ -9,10 +10,13 @@ import optax
 import pytest
 import scipy.optimize
 import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
 from pytest import approx
 
 import jaxgd
 from jaxgd import at_least, at_most, equal
+from jaxgd.methods.sparse import probed
 
 
 def square(w):
@@ -81,3 +85,201 @@ def test_other_methods_refuse_them(method):
 def test_scipys_forms_mean_what_they_do_there(constraint):
     run = jaxgd.minimize(square, [0, 0], constraints=constraint)
     assert (run.converged, run.params) == (True, approx([1, 2]))
+
+
+@given(st.lists(st.integers(-9, 9), min_size=7, max_size=7))
+def test_units_do_not_matter(powers):
+    """Hock and Schittkowski's problem 71, whose published minimum is 17.0140173."""
+    (cost, first, second), units = 10.0 ** np.array(powers[:3]), 10.0 ** np.array(powers[3:])
+
+    def scaled(function):
+        return lambda p, factor, units: factor * function(p / units)
+
+    constraints = [
+        at_least(scaled(lambda x: x[0] * x[1] * x[2] * x[3]), 25 * first, (first, units)),
+        equal(scaled(square), 40 * second, (second, units)),
+    ]
+    run = jaxgd.minimize(
+        scaled(lambda x: x[0] * x[3] * x[:3].sum() + x[2]),
+        [1, 5, 5, 1] * units,
+        (cost, units),
+        bounds=list(zip(units, 5 * units)),
+        constraints=constraints,
+    )
+    assert (run.converged, run.cost / cost) == (True, approx(17.0140173))
+    assert run.multipliers[0] * first / cost == approx(0.5522937, rel=1e-5)
+
+
+@given(st.integers(0, 10**6))
+def test_a_linear_programme_has_the_cost_and_the_prices_of_linprog(seed):
+    random = np.random.default_rng(seed)
+    prices, uses, stock = random.normal(size=5), random.normal(size=(8, 5)), random.normal(1, 1, 8)
+    expected = scipy.optimize.linprog(prices, uses, stock, bounds=(0, 9))
+    limits = at_most(lambda x, uses: uses @ x, stock, (uses,))
+    with contextlib.nullcontext() if expected.success else pytest.warns(match="None exists"):
+        run = jaxgd.minimize(
+            lambda x, c: c @ x, np.zeros(5), (prices,), bounds=(0, 9), constraints=limits
+        )
+    assert run.status == ("converged" if expected.success else "infeasible")
+    if expected.success:
+        assert run.cost == approx(expected.fun, abs=1e-9)
+        assert run.multipliers[0] == approx(expected.ineqlin.marginals, abs=1e-7)
+
+
+def cusp(x):
+    return (1 - x[0]) ** 3 - x[1]
+
+
+def two_discs(x):
+    return (x[0] - np.array([0, 2])) ** 2 + (x[1] - 1) ** 2
+
+
+@pytest.mark.parametrize(
+    ("cost", "start", "constraints", "lowest"),
+    [
+        (jnp.sum, [1], equal(square, 0), 0),
+        (
+            lambda x: (x[0] - 2) ** 2 + x[1] ** 2,
+            [0, 0],
+            [at_least(cusp, 0), at_least(lambda x: x, 0)],
+            1,
+        ),
+        (lambda x: x[1], [0.3, 0.5], at_most(two_discs, 1), 1),
+        (lambda x: square(x - 1), [1, 1], equal(lambda x: x[0] * x[1], 0), 1),
+        (jnp.sum, [0, 0], equal(square, 2), -2),
+        (lambda x: x[0], [1, 0], equal(square, 1), -1),
+        (square, [0, 0, 0], at_least(lambda x: x[0] * x[1] * x[2], 1), 3),
+        (lambda x: -(x**3), 0.5, at_most(lambda x: x, 1), -1),
+        (lambda x: -jnp.exp(x), 0, at_most(lambda x: x, 30), -np.exp(30)),
+        (lambda x: 0, [1, 1], equal(square, 4), 0),
+        (jnp.sum, [0, 0], at_most(jnp.linalg.norm, 2**0.5), -2),
+    ],
+    ids=[
+        *("double root", "cusp", "discs that touch", "complementarity", "no gradient at the start"),
+        *("start at the maximum", "trap at zero", "cubic", "exponential", "no cost", "norm"),
+    ],
+)
+def test_degenerate_and_awkward_problems_are_no_obstacle(cost, start, constraints, lowest):
+    run = jaxgd.minimize(cost, start, constraints=constraints)
+    assert (run.converged, run.cost) == (True, approx(lowest, abs=1e-4))
+    assert run.violation < 1e-12
+
+
+def test_repeated_constraints_share_a_multiplier_that_is_flagged():
+    constraints = [equal(jnp.sum, 2), equal(lambda w: 2 * w.sum(), 4), equal(lambda w: w[0], 0)]
+    run = jaxgd.minimize(square, [0, 0, 0], constraints=constraints)
+    assert run.multipliers[0] + 2 * run.multipliers[1] == approx(2)
+    assert run.unique_multipliers == {0: False, 1: False, 2: True}
+    assert "not unique" in repr(run)
+
+
+def test_an_orthogonal_frame_finds_the_lowest_eigenvalues():
+    """Any rotation of the frame is as low, and has other multipliers."""
+    random = np.random.default_rng(0)
+    matrix, frame = np.cov(random.normal(size=(6, 9))), equal(lambda q: q.T @ q, np.eye(3))
+    start = random.normal(size=(6, 3))
+    run = jaxgd.minimize(lambda q: jnp.trace(q.T @ matrix @ q), start, constraints=frame)
+    assert (run.converged, run.cost) == (True, approx(np.linalg.eigvalsh(matrix)[:3].sum()))
+
+
+def test_a_square_root_does_not_stick_to_its_bound():
+    def utility(x):
+        return -jnp.sqrt(x) @ np.array([1, 2, 3])
+
+    run = jaxgd.minimize(utility, [1, 1, 1], bounds=(0, None), constraints=at_most(jnp.sum, 14))
+    assert run.params == approx([1, 4, 9])
+
+
+@pytest.mark.parametrize(
+    ("norm", "limit", "nearest", "multiplier"),
+    [(jnp.sum, 2, [1.75, 0, 0, 0.25], -2.5), (jnp.max, 1, [1, -1, 0.2, 1], -5)],
+)
+def test_a_constraint_may_have_kinks(norm, limit, nearest, multiplier):
+    ball, target = at_most(lambda x: norm(abs(x)), limit), np.array([3, -1, 0.2, 1.5])
+    run = jaxgd.minimize(lambda x: square(x - target), np.zeros(4), constraints=ball)
+    assert (run.converged, run.params) == (True, approx(nearest, abs=1e-5))
+    assert run.multipliers[0] == approx(multiplier, rel=1e-4)
+    assert run.violation < 1e-9
+
+
+def test_a_linear_conflict_is_proved_and_named():
+    """At a total of 1.25 both miss by 0.75, and either misses by more at any other."""
+    constraints = {"enough": at_least(jnp.sum, 2), "cap": at_most(lambda w: 3 * w.sum(), 3)}
+    constraints["idle"] = at_most(lambda w: w[0], 9)
+    with pytest.warns(match="None exists: no point meets enough and cap together"):
+        run = jaxgd.minimize(square, [0, 0], constraints=constraints)
+    assert (run.status, run.converged, run.feasible) == ("infeasible", False, False)
+    assert run.violation == approx(0.75, rel=1e-2)
+
+
+def test_a_curved_conflict_is_named_but_not_claimed_as_proved():
+    constraints = {"disc": at_most(square, 1), "line": at_least(jnp.sum, 3)}
+    with pytest.warns(match="Near here, no point meets disc and line"):
+        run = jaxgd.minimize(jnp.sum, [0, 0], constraints=constraints)
+    assert (run.status, run.violation) == ("infeasible", approx(1, rel=1e-2))
+    assert "None exists" not in run.message
+
+
+@pytest.mark.parametrize(
+    ("constraint", "unbounded"),
+    [(equal(lambda x: x[0] - x[1], 0), True), (at_least(lambda x: x[0] - jnp.exp(x[1]), 0), False)],
+)
+def test_no_minimum_is_claimed_where_there_is_none(constraint, unbounded):
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        run = jaxgd.minimize(lambda x: x[0], [1, 1], constraints=constraint)
+    assert (run.converged, run.status == "unbounded") == (False, unbounded)
+
+
+def test_ten_thousand_weights_on_a_simplex_are_those_of_sorting():
+    target = np.random.default_rng(0).normal(size=10_000) / 100
+    ranked = np.sort(target)[::-1]
+    levels = (ranked.cumsum() - 1) / np.arange(1, 10_001)
+    expected = np.maximum(target - levels[ranked > levels][-1], 0)
+    run = jaxgd.minimize(
+        lambda w: square(w - target), 0 * target, bounds=(0, 1), constraints=equal(jnp.sum, 1)
+    )
+    assert (run.converged, run.params) == (True, approx(expected, abs=1e-12))
+    assert ((run.params == 0) == (expected == 0)).all()
+
+
+def test_a_control_problem_of_five_thousand_variables():
+    """Moving a unit mass by 1 in a time of 1 takes an effort of 12 distance², by hand."""
+    steps = 1667
+
+    def dynamics(p):
+        states = jnp.vstack([np.zeros(2), p["states"]])
+        return jnp.diff(states, axis=0) - jnp.stack([states[:-1, 1], p["force"]], 1) / steps
+
+    run = jaxgd.minimize(
+        lambda p: square(p["force"]) / steps,
+        {"states": np.zeros((steps, 2)), "force": np.zeros(steps)},
+        constraints={"law": equal(dynamics, 0), "end": equal(lambda p: p["states"][-1], [1, 0])},
+    )
+    assert (run.converged, run.cost) == (True, approx(12, rel=1e-5))
+    assert run.multipliers["end"][0] == approx(24, rel=1e-4)
+    assert run.unique_multipliers["end"].all()
+
+
+@given(st.integers(0, 10**6), st.sampled_from([1, 3, 40]))
+def test_a_sparse_jacobian_is_read_off_its_products(seed, per_row):
+    matrix = scipy.sparse.random_array((150, 700), density=per_row / 700, rng=seed).toarray()
+    found = probed(lambda v: v @ matrix.T, lambda w: w @ matrix, matrix.shape, matrix.dtype)
+    np.testing.assert_allclose(found.toarray(), matrix, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("constraints", "message"),
+    [
+        (jnp.sum, "must be jaxgd.equal"),
+        ({"a": at_most(lambda w: w.sum() <= 1, 1)}, "not a comparison"),
+        ({"a": at_most(lambda w: None, 1)}, "`return` missing"),
+        ({"a": at_most(lambda w: w, [1, 2, 3])}, r"constraints\['a'\] gives shape \(2,\)"),
+        (at_most(jnp.sum, np.nan), "nan"),
+        (at_least(lambda w: jnp.log(w[0] - 5), 0), "must be where its function is finite"),
+        (scipy.optimize.LinearConstraint([1, 2, 3], 0, 1), "3 columns, for 2 parameters"),
+        ({"type": "less", "fun": jnp.sum}, '"eq" or "ineq"'),
+    ],
+)
+def test_a_bad_constraint_is_refused_by_name(constraints, message):
+    with pytest.raises(jaxgd.JaxgdError, match=message):
+        jaxgd.minimize(square, [1, 2], constraints=constraints)
