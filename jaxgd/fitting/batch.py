@@ -16,6 +16,7 @@ from jaxgd.fitting.buckets import Own, Weighing, in_place
 from jaxgd.fitting.goodness import deviance_law, deviance_moments
 from jaxgd.fitting.noise import Weighed
 from jaxgd.fitting.observations import is_no_count
+from jaxgd.fitting.plain import GaussNewton
 from jaxgd.fitting.spread import on_bound, released_errors, root_of
 from jaxgd.fitting.statistics import goodness, sum_of_squares
 from jaxgd.inputs.arrays import Array
@@ -46,6 +47,7 @@ class Rules(NamedTuple):
     weighing: Weighing
     loss: str | None
     finds_scale: bool
+    is_exact: bool  # the test uses the Hessian, and not JᵀJ
 
 
 class Stepped(NamedTuple):
@@ -131,7 +133,8 @@ def conclude(
     # Whatever `fit` would refuse, or would treat otherwise, is left to `fit`.
     if box is not None:
         clean &= jnp.all((box.clip(job.start) == job.start) | (box.low == box.high))
-    local, _, settled = assess(objective, x, job.start)
+    guide: Any = None if rules.is_exact else GaussNewton(objective, objective.normal_equations(x))
+    local, _, settled = assess(objective, x, job.start, guide=guide)
     cost, root, rank = local.cost, local.root, jnp.sum(~local.held)
     if rules.loss is not None:
         cost, _, gram = replace(objective, loss=None).normal_equations(x)

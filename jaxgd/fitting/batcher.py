@@ -1,5 +1,6 @@
 """Feeds the data sets of one bucket to the compiled fits of `batch`."""
 
+import functools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,11 @@ from jaxgd.fitting.buckets import Prepared
 from jaxgd.fitting.options import Options
 from jaxgd.runtime import devices
 from jaxgd.runtime.cache import run_compiled
+from jaxgd.runtime.run import Runner
 
 CPU_GROUP, GPU_GROUP = 2**12, 2**22  # points that step together: a CPU's cache, or a whole GPU
 CPU_GROUPS = 16  # to one compiled call, so that Python's share is small
+SMALL_WORK = 10**7  # numbers in all the Jacobians; NumPy then ends before a compile would
 FEEDERS = 4  # threads for an accelerator, so that copies to and from it overlap its work
 # For `Objective.account`: a batch's code beside plain descent's, and one `fit` in turns of it.
 BATCH_WEIGHT, FIT_EVALUATIONS = 5.0, 15
@@ -28,10 +31,17 @@ class Batcher:
     def __init__(self, bucket: Prepared, options: Options) -> None:
         self.bucket, self.options, self.fast = bucket, options, accelerate(bucket.objective)
         finds_scale = options.loss is not None and options.loss_scale is None
-        self.rules = Rules(bucket.weighing, options.loss, finds_scale)
+        is_exact = options.loss is not None or bucket.objective.loss is not None
+        self.rules = Rules(bucket.weighing, options.loss, finds_scale, is_exact)
         self.sharding = devices.batch_sharding(bucket.objective.sharding)
 
-    def repays_compile(self) -> bool:
+    @property
+    def _is_small(self) -> bool:
+        objective = self.bucket.objective
+        work = len(self.bucket.rows) * objective.work * objective.layout.size
+        return work < SMALL_WORK and devices.is_one_cpu(self.sharding)
+
+    def repays_batch(self) -> bool:
         """If not, the data sets are so few that it is quicker to fit them one by one."""
         account = self.bucket.objective.account(on_each, BATCH_WEIGHT)
         evaluations = len(self.bucket.rows) * FIT_EVALUATIONS
@@ -41,12 +51,13 @@ class Batcher:
         return False
 
     def run(
-        self, members: np.ndarray, starts: np.ndarray, xs: np.ndarray, limit: int
+        self, members: np.ndarray, starts: np.ndarray, xs: np.ndarray, limit: int, is_exact: bool
     ) -> Iterator[tuple[np.ndarray, Stepped, Outcome]]:
         """Take up to `limit` steps from `xs`. It and `starts` have a row for every data set."""
         if not members.size:
             return
         groups, size = self._shape()
+        rules = self.rules._replace(is_exact=True) if is_exact else self.rules
 
         def call(members: np.ndarray) -> Any:
             count = len(members)
@@ -56,16 +67,17 @@ class Batcher:
             scales = np.full(size, self.options.loss_scale or 1, xs.dtype)
             limits = np.int32(limit) * (np.arange(size) < count)
             jobs = Job(self.bucket.taken(taken), starts[rows], xs[rows], scales, limits)
-            stepped = self._on_each(take_steps, self.fast, jobs, groups)
+            stepped = self._on_each(take_steps, self.fast, jobs, groups, self.rules)
             jobs = jobs._replace(x=stepped.x, scale=stepped.scale)
-            found = stepped, self._on_each(conclude, self.bucket.objective, jobs, groups)
+            found = stepped, self._on_each(conclude, self.bucket.objective, jobs, groups, rules)
             return members, *jax.tree.map(lambda array: array[:count], devices.to_host(found))
 
         calls = [members[first : first + size] for first in range(0, len(members), size)]
         yield call(calls[0])  # alone, so that it compiles once
         # XLA runs such small arrays on one core, so Python's threads bring in the others.
         threads = devices.cores() if devices.on_cpu(self.sharding) else FEEDERS
-        pool = ThreadPoolExecutor(threads if devices.batch_parts(self.sharding) == 1 else 1)
+        is_alone = devices.batch_parts(self.sharding) > 1 or self._is_small
+        pool = ThreadPoolExecutor(1 if is_alone else threads)
         try:
             yield from pool.map(call, calls[1:])
         finally:
@@ -80,8 +92,17 @@ class Batcher:
         groups = min(CPU_GROUPS if on_cpu else 1, math.ceil(count / group))
         return groups, parts * groups * group
 
-    def _on_each(self, function: Any, objective: Any, jobs: Job, groups: int) -> Any:
+    def _on_each(self, function: Any, objective: Any, jobs: Job, groups: int, rules: Rules) -> Any:
         shared = Shared(objective, self.bucket.sigma, self.bucket.shared)
-        settings: dict[str, Any] = {"groups": groups, "rules": self.rules, "over": self.sharding}
-        settings |= {"of": function, "options": objective.evaluator.options}
-        return run_compiled(on_each, shared, jobs, sharding=self.sharding, **settings)
+        settings: dict[str, Any] = {
+            "of": function,
+            "groups": groups,
+            "rules": rules,
+            "over": self.sharding,
+        }
+        how = {"sharding": self.sharding, "options": objective.evaluator.options}
+        compiled = functools.partial(run_compiled, on_each, shared, **how, **settings)
+        if not self._is_small:
+            return compiled(jobs)
+        plain = shared._replace(objective=objective.reference)
+        return Runner(on_each, plain, (jobs,), settings, compiled, self.sharding)(jobs)

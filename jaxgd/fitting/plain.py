@@ -5,7 +5,7 @@ loop and the whole verdict of `minimize`.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,22 @@ class Plain(NamedTuple):
     residuals: np.ndarray | None
 
 
+class GaussNewton(NamedTuple):
+    """A guide for the test of optimality, with JᵀJ for the Hessian, which is far quicker to trace.
+
+    The test's sample must still bear it out, so a fit whose residuals curve much is left in doubt.
+    """
+
+    objective: LeastSquares
+    known: tuple[Array, Array, Array]  # the normal equations at the point under test
+
+    def derivatives(self, x: Array) -> tuple[Array, Array, Array]:
+        return self.known
+
+    def value_and_grad(self, x: Array) -> tuple[Array, Array]:
+        return self.objective.normal_equations(x)[:2]
+
+
 def solve_plain(objective: LeastSquares, start: np.ndarray) -> Plain | None:
     """The minimum and the steps to it, if this is the plain case."""
     size = start.size
@@ -41,14 +57,16 @@ def solve_plain(objective: LeastSquares, start: np.ndarray) -> Plain | None:
         return None
     fast = accelerate(objective)
     numbers, residuals = fast.iterate(_alone, start, evaluations=USUAL_EVALUATIONS, limit=limit)
-    is_clear, steps, cost = numbers[:3].tolist()
-    if not is_clear:
+    is_done, is_clear, steps, cost = numbers[:4].tolist()
+    rows, zeros = numbers[4:].reshape(-1, size), np.zeros(size)
+    x, held, root = rows[0].astype(start.dtype), rows[1] > 0, rows[3:][rows[3:].any(1)].T
+    if is_done and not is_clear:
+        with np.errstate(all="ignore"):
+            is_clear = assess(objective, x, start).is_clear
+    if not (is_done and is_clear):
         return None
-    rows, zeros = numbers[3:].reshape(-1, size), np.zeros(size)
-    held, root = rows[1] > 0, rows[3:][rows[3:].any(1)].T
     local = Local(cost, zeros, held, rows[2], zeros, root=root)
-    finding = Finding(Kind.MINIMUM, rows[0].astype(start.dtype), local, zeros)
-    return Plain(finding, int(steps), residuals)
+    return Plain(Finding(Kind.MINIMUM, x, local, zeros), int(steps), residuals)
 
 
 def _alone(objective: LeastSquares, start: Array, limit: int) -> tuple[Array, Array]:
@@ -76,9 +94,10 @@ def _attempt(
     method = LevenbergMarquardt(damping)
     state, steps = loop.until_done(stepped, method, method.init(stepped, start), limit)
     reference = objective.reference if is_tracing() else objective
-    local, _, is_clear = assess(reference, state.x, start, guide=stepped)
+    guide: Any = GaussNewton(stepped, (state.memory.cost, state.memory.gradient, state.memory.gram))
+    local, _, is_clear = assess(reference, state.x, start, guide=guide)
     xp = namespace(local.root)
     model = local.cost, state.x, local.held, local.hessian_diagonal, local.root.T
-    parts = is_clear & state.done, steps + taken, *model
+    parts = state.done, is_clear, steps + taken, *model
     numbers = xp.concatenate([xp.ravel(xp.asarray(part, float)) for part in parts])
     return numbers, None if is_mesh(objective.sharding) else reference.residuals(state.x)

@@ -69,13 +69,14 @@ class Workload:
         self.settled, self.clean, self.stopped, self.ended, self.is_batched = np.zeros(
             (5, count), bool
         )
+        self.is_exact = False  # until JᵀJ has left more than a few fits in doubt
         self.remarks: dict[int, str] = {}  # on a search
         self.status, self.message = np.empty((2, count), object)
         self.status[:], self.message[:] = Status.INTERRUPTED, "Not reached."
 
     def run(self, bar: Progress) -> None:
         for batcher in self.batchers:
-            if batcher.repays_compile():
+            if batcher.repays_batch():
                 self._in_batches(batcher, bar)
                 self.is_batched[batcher.bucket.rows] = True
         for finished, row in enumerate(np.flatnonzero(~self.ended), int(self.ended.sum()) + 1):
@@ -88,6 +89,10 @@ class Workload:
         if self.options.missing != "drop" and isinstance(self.datasets, LongTable):
             members = members[~self.datasets.has_gaps()[rows]]
         self._step(batcher, self._step(batcher, members, FIRST_LIMIT, bar), SECOND_LIMIT, bar)
+        curved = np.flatnonzero((self.clean & self.stopped & ~self.settled)[rows])
+        if len(curved) > FEW_BLANK and not batcher.rules.is_exact:
+            self.is_exact = True
+            self._step(batcher, curved, SECOND_LIMIT, bar)
         if drawn_entries(batcher.bucket.objective, self.model.guessed):
             self._search(batcher, members, bar)
         doubtful = np.flatnonzero((self.clean & ~self.settled)[rows])
@@ -110,7 +115,9 @@ class Workload:
         numbers = self.numbers
         self.ended[batcher.bucket.rows[members]] = False
         finished = int(self.ended.sum())
-        for part, stepped, outcome in batcher.run(members, self.starts, numbers["params"], limit):
+        for part, stepped, outcome in batcher.run(
+            members, self.starts, numbers["params"], limit, self.is_exact
+        ):
             rows = batcher.bucket.rows[part]
             for name, values in outcome.numbers.items():
                 numbers[name][rows] = values
