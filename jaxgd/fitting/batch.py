@@ -1,9 +1,8 @@
-"""The compiled part of `fit_many`: the steps of each fit, and then its verdict and its numbers.
+"""The batched part of `fit_many`: the steps of each fit, and then its verdict and its numbers.
 
-Only the steps may be on an accelerated objective.
+Only the steps are on an accelerated objective. What is reported comes from its reference.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.linear import diagonal
 from jaxgd.problem.least_squares import Counts, LeastSquares
 from jaxgd.runtime.devices import OptionalSharding, split_batch
+from jaxgd.verdict.local import Local
 from jaxgd.verdict.optimality import assess
 
 
@@ -68,11 +68,10 @@ class Outcome(NamedTuple):
 def on_each(
     shared: Shared,
     jobs: Job,
-    of: Callable[..., Any],
     groups: int,
     rules: Rules,
     over: OptionalSharding,
-) -> Any:
+) -> tuple[Stepped, Outcome]:
     """A group steps until its slowest fit is done. Each device takes its `groups` one by one."""
 
     def part(shared: Shared, jobs: Job) -> Any:
@@ -85,14 +84,17 @@ def on_each(
             clean = jnp.isfinite(weighed.constant)
             for array in (job.start, *data.values()):
                 clean &= jnp.isfinite(array).all()
-            return of(objective, job, weighed, clean, rules)
+            stepped = _take_steps(objective, job, weighed, clean, rules)
+            if rules.loss is not None:
+                objective = replace(objective, scale=stepped.scale)
+            return stepped, _conclude(objective, job._replace(x=stepped.x), weighed, clean, rules)
 
         return lax.map(one, jobs, batch_size=len(jobs.x) // groups)
 
     return split_batch(part, over)(shared, jobs)
 
 
-def take_steps(
+def _take_steps(
     objective: LeastSquares, job: Job, data: Weighed, clean: Array, rules: Rules
 ) -> Stepped:
     objective, method, limit = objective.for_loop(), LevenbergMarquardt(), job.limit * clean
@@ -126,15 +128,24 @@ def take_steps(
     )
 
 
-def conclude(
+def _conclude(
     objective: LeastSquares, job: Job, data: Weighed, clean: Array, rules: Rules
 ) -> Outcome:
+    def judge(fast: Any, reference: LeastSquares, x: Array, start: Array) -> tuple[Local, Array]:
+        guide: Any = fast if rules.is_exact else GaussNewton(fast, reference.normal_equations(x))
+        local, _, is_clear = assess(reference, x, start, guide=guide)
+        return Local(
+            local.cost, None, local.held, None, None, root=local.root, axes=local.axes
+        ), is_clear
+
     x, box, noise = job.x, objective.bounds, rules.weighing.noise
     # Whatever `fit` would refuse, or would treat otherwise, is left to `fit`.
     if box is not None:
         clean &= jnp.all((box.clip(job.start) == job.start) | (box.low == box.high))
-    guide: Any = None if rules.is_exact else GaussNewton(objective, objective.normal_equations(x))
-    local, _, settled = assess(objective, x, job.start, guide=guide)
+    local, settled = objective.evaluator.loop(
+        judge, objective.for_loop(), objective.judged, x, job.start
+    )
+    objective = objective.judged
     cost, root, rank = local.cost, local.root, jnp.sum(~local.held)
     if rules.loss is not None:
         cost, _, gram = replace(objective, loss=None).normal_equations(x)

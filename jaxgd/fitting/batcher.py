@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxgd.accelerate.door import accelerate
-from jaxgd.fitting.batch import Job, Outcome, Rules, Shared, Stepped, conclude, on_each, take_steps
+from jaxgd.fitting.batch import Job, Outcome, Rules, Shared, Stepped, on_each
 from jaxgd.fitting.buckets import Prepared
 from jaxgd.fitting.options import Options
 from jaxgd.runtime import devices
@@ -67,9 +67,7 @@ class Batcher:
             scales = np.full(size, self.options.loss_scale or 1, xs.dtype)
             limits = np.int32(limit) * (np.arange(size) < count)
             jobs = Job(self.bucket.taken(taken), starts[rows], xs[rows], scales, limits)
-            stepped = self._on_each(take_steps, self.fast, jobs, groups, self.rules)
-            jobs = jobs._replace(x=stepped.x, scale=stepped.scale)
-            found = stepped, self._on_each(conclude, self.bucket.objective, jobs, groups, rules)
+            found = self._on_each(jobs, groups, rules)
             return members, *jax.tree.map(lambda array: array[:count], devices.to_host(found))
 
         calls = [members[first : first + size] for first in range(0, len(members), size)]
@@ -92,17 +90,12 @@ class Batcher:
         groups = min(CPU_GROUPS if on_cpu else 1, math.ceil(count / group))
         return groups, parts * groups * group
 
-    def _on_each(self, function: Any, objective: Any, jobs: Job, groups: int, rules: Rules) -> Any:
-        shared = Shared(objective, self.bucket.sigma, self.bucket.shared)
-        settings: dict[str, Any] = {
-            "of": function,
-            "groups": groups,
-            "rules": rules,
-            "over": self.sharding,
-        }
-        how = {"sharding": self.sharding, "options": objective.evaluator.options}
+    def _on_each(self, jobs: Job, groups: int, rules: Rules) -> tuple[Stepped, Outcome]:
+        shared = Shared(self.fast, self.bucket.sigma, self.bucket.shared)
+        settings: dict[str, Any] = {"groups": groups, "rules": rules, "over": self.sharding}
+        how: dict[str, Any] = {"sharding": self.sharding, "options": self.fast.evaluator.options}
         compiled = functools.partial(run_compiled, on_each, shared, **how, **settings)
         if not self._is_small:
             return compiled(jobs)
-        plain = shared._replace(objective=objective.reference)
+        plain = shared._replace(objective=self.bucket.objective)
         return Runner(on_each, plain, (jobs,), settings, compiled, self.sharding)(jobs)

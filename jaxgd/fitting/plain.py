@@ -93,7 +93,7 @@ def _attempt(
     stepped = objective.for_loop() if is_tracing() else objective
     method = LevenbergMarquardt(damping)
     state, steps = loop.until_done(stepped, method, method.init(stepped, start), limit)
-    reference = objective.reference if is_tracing() else objective
+    reference = objective.judged if is_tracing() else objective
     guide: Any = GaussNewton(stepped, (state.memory.cost, state.memory.gradient, state.memory.gram))
     local, _, is_clear = assess(reference, state.x, start, guide=guide)
     xp = namespace(local.root)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.problem.evaluator import Evaluator
 from jaxgd.problem.objective import Objective
 from jaxgd.program.jacobian import linearise
 from jaxgd.runtime.control import is_tracing
@@ -44,6 +45,12 @@ LOSSES = {
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class _Unrolled(Evaluator):
+    unrolls = True
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class LeastSquares(Objective):
     """Here `function` gives the vector of residuals, and `traits.degree` is theirs."""
 
@@ -54,6 +61,11 @@ class LeastSquares(Objective):
         if not is_tracing():
             return self.fetch(LeastSquares.residuals, x)
         return self.function(*self.layout.leaves(x))[0]
+
+    @property
+    def judged(self) -> Self:
+        """The reference, in a form that can share a kernel with this objective."""
+        return replace(self, evaluator=_Unrolled()) if self.evaluator.unrolls else self.reference
 
     def ordinary(self) -> "LeastSquares":
         """The plain sum of the squares of the function's first output, with no constraints."""
