@@ -1,3 +1,6 @@
+import contextlib
+from inspect import Parameter, Signature
+
 import numpy as np
 import pytest
 
@@ -33,3 +36,23 @@ def test_linear_problems_reach_seven_digits(name):
     assert nist.digits(list(fit.params.values()), data.params) >= 7
     if data.stderr.all():
         assert nist.digits(list(fit.stderr.values()), data.stderr) >= 6
+
+
+@pytest.mark.parametrize(("units", "y_unit", "least"), [([1], 1.0, 27), ([1e3, 1e-4, 1e2], 1e-5, 26)])
+def test_nonlinear_problems_need_no_start(units, y_unit, least):
+    def reaches_minimum(name):
+        data, model = nist.read(name), nist.NONLINEAR[name]
+        scales = np.resize(units, len(data.params))
+
+        def in_units(x, **params):
+            return y_unit * model(x, *(p / unit for p, unit in zip(params.values(), scales)))
+
+        text = (nist.FOLDER / "nonlinear" / f"{name}.dat").read_text()
+        certified = float(text.partition("Residual Sum of Squares:")[2].split()[0])
+        names = ["x", *(f"b{i}" for i in range(len(scales)))]
+        in_units.__signature__ = Signature([Parameter(n, Parameter.KEYWORD_ONLY) for n in names])
+        with contextlib.suppress(jaxgd.FitError):
+            found = jaxgd.fit(in_units, data.x, y_unit * data.y).chi_square / y_unit**2
+            return found <= certified * (1 + 1e-6) + 1e-20
+
+    assert sum(filter(None, map(reaches_minimum, nist.NONLINEAR))) >= least
