@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.fitting.evidence import chance_of_fall
 from jaxgd.fitting.goodness import chance_of
+from jaxgd.fitting.starts.evidence import chance_of_fall
 from jaxgd.results import Fit
 from jaxgd.results.comparison import Comparison
 

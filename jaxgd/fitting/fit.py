@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxgd.errors import FitError, InputError
-from jaxgd.fitting.errors_in_x import with_errors_in_x
-from jaxgd.fitting.grouped import fit_groups
-from jaxgd.fitting.long_table import read_long_table
+from jaxgd.fitting.batches.starts import starts_by_label
+from jaxgd.fitting.grouped.fit import fit_groups
+from jaxgd.fitting.grouped.long_table import read_long_table
 from jaxgd.fitting.model import read_model
-from jaxgd.fitting.observations import read_observations
 from jaxgd.fitting.options import Options
+from jaxgd.fitting.reading.errors_in_x import with_errors_in_x
+from jaxgd.fitting.reading.observations import read_observations
 from jaxgd.fitting.single import fit_model
-from jaxgd.fitting.starts import starts_by_label
 from jaxgd.inputs.arrays import refuse_misaligned
 from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Fit

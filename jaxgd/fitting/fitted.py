@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxgd.errors import InputError
 from jaxgd.fitting.goodness import UNKNOWN_NOISE, chance_of
-from jaxgd.fitting.groups import Groups
+from jaxgd.fitting.grouped.groups import Groups
+from jaxgd.fitting.intervals.quantity import Quantity
+from jaxgd.fitting.intervals.spread import Spread
 from jaxgd.fitting.model import KeptModel
 from jaxgd.fitting.noise import Poisson
-from jaxgd.fitting.observations import Observations, read_numbers
-from jaxgd.fitting.pointwise import values_of
-from jaxgd.fitting.predictors import rows_of
-from jaxgd.fitting.quantity import Quantity
-from jaxgd.fitting.spread import Spread
+from jaxgd.fitting.reading.observations import Observations, read_numbers
+from jaxgd.fitting.reading.pointwise import values_of
+from jaxgd.fitting.reading.predictors import rows_of
 from jaxgd.inputs.arrays import refuse_misaligned
 from jaxgd.results import Fit, Interval
 

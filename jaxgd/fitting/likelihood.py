@@ -9,13 +9,13 @@ import numpy as np
 from jaxgd.accelerate.door import accelerate
 from jaxgd.descent.request import judged
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.fitting.binding import kept_inside, restricted
 from jaxgd.fitting.blocks import blocks
+from jaxgd.fitting.intervals.binding import kept_inside, restricted
+from jaxgd.fitting.intervals.profile import Landscape
+from jaxgd.fitting.intervals.scaling import refuse_scaled
+from jaxgd.fitting.intervals.spread import on_bound, released_by, spread_of
 from jaxgd.fitting.lockstep import Points, Stack
 from jaxgd.fitting.options import MAX_PARAMETERS
-from jaxgd.fitting.profile import Landscape
-from jaxgd.fitting.scaling import refuse_scaled
-from jaxgd.fitting.spread import on_bound, released_by, spread_of
 from jaxgd.inputs.arrays import positive_number
 from jaxgd.problem.agreement import same_gradient
 from jaxgd.problem.merit import merit

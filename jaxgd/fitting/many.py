@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxgd.descent.progress import Progress
 from jaxgd.descent.request import interrupt, warn
-from jaxgd.fitting.datasets import Datasets, read_datasets
-from jaxgd.fitting.long_table import LongTable, read_long_table
+from jaxgd.fitting.batches.datasets import Datasets, read_datasets
+from jaxgd.fitting.batches.starts import starts_by_label
+from jaxgd.fitting.batches.workload import Workload
+from jaxgd.fitting.grouped.long_table import LongTable, read_long_table
 from jaxgd.fitting.options import Options, refuse_too_many
-from jaxgd.fitting.starts import starts_by_label
-from jaxgd.fitting.workload import Workload
 from jaxgd.problem.problem import refuse_tracers
 from jaxgd.results import Fits
 from jaxgd.runtime import devices

@@ -11,7 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import CostError, InputError, unknown_name
-from jaxgd.fitting.predictors import as_arrays, flattened, in_form_of, is_column, map_in_order
+from jaxgd.fitting.reading.predictors import (
+    as_arrays,
+    flattened,
+    in_form_of,
+    is_column,
+    map_in_order,
+)
 from jaxgd.inputs.arrays import Array, refuse_misaligned
 from jaxgd.inputs.data import Columns
 from jaxgd.inputs.layout import Layout, read_start

@@ -10,13 +10,13 @@ import numpy as np
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.fitting.fit import converged
 from jaxgd.fitting.model import Model
-from jaxgd.fitting.observations import (
+from jaxgd.fitting.options import Options
+from jaxgd.fitting.reading.observations import (
     Observations,
     read_observations,
     read_values,
 )
-from jaxgd.fitting.options import Options
-from jaxgd.fitting.predictors import flattened, name_of
+from jaxgd.fitting.reading.predictors import flattened, name_of
 from jaxgd.fitting.single import fit_model
 from jaxgd.fitting.statistics import total_squares
 from jaxgd.inputs.arrays import Array, is_table, refuse_misaligned, to_array

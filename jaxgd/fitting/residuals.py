@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import CostError, InputError, JaxgdError
-from jaxgd.fitting.errors_in_x import refuse_mixing, with_shifts
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.noise import InBoth, Normal, Weighed
-from jaxgd.fitting.observations import Observations, aligned
-from jaxgd.fitting.pointwise import uneven
-from jaxgd.fitting.predictors import is_column
+from jaxgd.fitting.reading.errors_in_x import refuse_mixing, with_shifts
+from jaxgd.fitting.reading.observations import Observations, aligned
+from jaxgd.fitting.reading.pointwise import uneven
+from jaxgd.fitting.reading.predictors import is_column
 from jaxgd.inputs.arrays import Array, is_table
 from jaxgd.inputs.data import numeric_columns
 from jaxgd.problem.bounds import Bounds

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.fitting.binding import kept_inside
 from jaxgd.fitting.fitted import Fitted
 from jaxgd.fitting.goodness import deviance_law, deviance_moments
-from jaxgd.fitting.guessed import solve_guessed
+from jaxgd.fitting.intervals.binding import kept_inside
+from jaxgd.fitting.intervals.profile import Landscape
+from jaxgd.fitting.intervals.spread import on_bound, released_by, spread_of
 from jaxgd.fitting.lockstep import Stack
-from jaxgd.fitting.missing import trace_present
 from jaxgd.fitting.model import KeptModel, Model
-from jaxgd.fitting.observations import Observations
 from jaxgd.fitting.options import Options, refuse_too_many
-from jaxgd.fitting.profile import Landscape
+from jaxgd.fitting.reading.missing import trace_present
+from jaxgd.fitting.reading.observations import Observations
 from jaxgd.fitting.residuals import least_squares, refuse_too_few, with_constraints, with_residuals
 from jaxgd.fitting.robust import robust_errors, solve_robustly
 from jaxgd.fitting.solve import Solution, solve
-from jaxgd.fitting.spread import on_bound, released_by, spread_of
+from jaxgd.fitting.starts.guessed import solve_guessed
 from jaxgd.fitting.statistics import sum_of_squares
 from jaxgd.fitting.summary import Ending, Misfit, summarise
 from jaxgd.problem.bounds import Bounds

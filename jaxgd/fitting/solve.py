@@ -12,7 +12,7 @@ from jaxgd.descent.driver import drive
 from jaxgd.descent.outcome import judge
 from jaxgd.descent.state import new_run_state
 from jaxgd.errors import NotFiniteError
-from jaxgd.fitting.binding import restricted
+from jaxgd.fitting.intervals.binding import restricted
 from jaxgd.fitting.linear import solve_linear
 from jaxgd.fitting.plain import solve_plain
 from jaxgd.gradients.locate import locate_not_finite

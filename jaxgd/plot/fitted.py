@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from mpl_toolkits.axes_grid1 import make_axes_locatable
 
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.fitting.predictors import name_of
+from jaxgd.fitting.reading.predictors import name_of
 from jaxgd.plot import canvas, image, prediction, thinning, tracks
 from jaxgd.results import Fit, Fits, Run, Surface
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.fitting.observations import aligned
-from jaxgd.fitting.predictors import name_of, rows_of
+from jaxgd.fitting.reading.observations import aligned
+from jaxgd.fitting.reading.predictors import name_of, rows_of
 from jaxgd.plot import canvas, thinning
 from jaxgd.problem.least_squares import half_deviances
 from jaxgd.results import Fit, Interval, trees

@@ -10,7 +10,6 @@ from pytest import approx
 from scipy import stats
 
 import jaxgd
-from jaxgd.fitting.comparison import compare
 from tests.fitting.support import decay, is_about, numpy_decay
 
 T = np.linspace(0, 4, 12)
@@ -99,7 +98,7 @@ def test_a_somewhat_wrong_likelihood_is_taken_as_it_is():
 def test_compare_gives_the_f_test_of_statsmodels():
     x = np.column_stack([T, T**2, np.cos(T)])
     small, large = (sm.OLS(Y, sm.add_constant(columns)).fit() for columns in (T, x))
-    found = compare(jaxgd.regress(x, Y), jaxgd.regress(T, Y))
+    found = jaxgd.compare(jaxgd.regress(x, Y), jaxgd.regress(T, Y))
     assert (found.statistic, found.p_value) == approx(large.compare_f_test(small)[:2])
     assert found.aic + found.bic == approx((large.aic, small.aic, large.bic, small.bic))
     assert "nested" in repr(found)
@@ -111,15 +110,15 @@ def test_compare_gives_the_likelihood_ratio_where_the_noise_is_known():
     expected = sm.GLM(y, sm.add_constant(T), sm.families.Poisson()).fit()
     fits = [jaxgd.fit(model, T, y, noise="poisson") for model in (lambda t, a: a, decay)]
     ratio = expected.null_deviance - expected.deviance
-    assert compare(*fits).p_value == approx(stats.chi2.sf(ratio, 1), rel=1e-5)
+    assert jaxgd.compare(*fits).p_value == approx(stats.chi2.sf(ratio, 1), rel=1e-5)
 
 
 def test_compare_refuses_other_data_and_withholds_a_test_that_cannot_hold():
     fit = jaxgd.fit(decay, T, Y)
     with pytest.raises(jaxgd.InputError, match="different values of y"):
-        compare(fit, jaxgd.regress(T, Y + 1))
+        jaxgd.compare(fit, jaxgd.regress(T, Y + 1))
     with pytest.raises(jaxgd.InputError, match="same sigma"):
-        compare(fit, jaxgd.regress(T, Y, weights=1 + T))
-    assert compare(fit, jaxgd.regress(T, Y)).p_value is None
-    worse = compare(fit, jaxgd.regress({"a": np.sin(9 * T), "b": np.cos(9 * T)}, Y))
+        jaxgd.compare(fit, jaxgd.regress(T, Y, weights=1 + T))
+    assert jaxgd.compare(fit, jaxgd.regress(T, Y)).p_value is None
+    worse = jaxgd.compare(fit, jaxgd.regress({"a": np.sin(9 * T), "b": np.cos(9 * T)}, Y))
     assert (worse.p_value, "not nested" in worse.message) == (None, True)

@@ -38,7 +38,9 @@ def test_linear_problems_reach_seven_digits(name):
         assert nist.digits(list(fit.stderr.values()), data.stderr) >= 6
 
 
-@pytest.mark.parametrize(("units", "y_unit", "least"), [([1], 1.0, 27), ([1e3, 1e-4, 1e2], 1e-5, 26)])
+@pytest.mark.parametrize(
+    ("units", "y_unit", "least"), [([1], 1.0, 27), ([1e3, 1e-4, 1e2], 1e-5, 26)]
+)
 def test_nonlinear_problems_need_no_start(units, y_unit, least):
     def reaches_minimum(name):
         data, model = nist.read(name), nist.NONLINEAR[name]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputError, JaxgdError
-from jaxgd.fitting.groups import Groups
+from jaxgd.fitting.grouped.groups import Groups
 from jaxgd.fitting.model import Model, read_model
-from jaxgd.fitting.observations import read_values
+from jaxgd.fitting.reading.observations import read_values
 from jaxgd.inputs.arrays import is_table, to_floats
 from jaxgd.inputs.frames import row_labels
 from jaxgd.results import Estimate, Fits

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxgd.errors import NotFiniteError
 from jaxgd.fitting.blocks import Factored, blocks
-from jaxgd.fitting.joint import Joint
+from jaxgd.fitting.grouped.joint import Joint
 from jaxgd.fitting.lockstep import Points, descend, little_left, rounding
-from jaxgd.fitting.pointwise import uneven
+from jaxgd.fitting.reading.pointwise import uneven
 from jaxgd.inputs.layout import Layout
 from jaxgd.methods.levenberg_marquardt import MARGIN
 from jaxgd.methods.linear import generic

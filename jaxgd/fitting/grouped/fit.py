@@ -9,24 +9,24 @@ import numpy as np
 from jaxgd.descent.progress import Progress
 from jaxgd.errors import NotFiniteError
 from jaxgd.fitting import robust
-from jaxgd.fitting.evidence import POOR, has_structure
+from jaxgd.fitting.batches.workload import Workload
 from jaxgd.fitting.fitted import Fitted
 from jaxgd.fitting.goodness import Moments, deviance_law, deviance_moments
-from jaxgd.fitting.joint import Joint, joint_of, read_shared, shown_layout
-from jaxgd.fitting.joint_solve import Solved, apart, held_at, solve_joint, together
+from jaxgd.fitting.grouped.joint import Joint, joint_of, read_shared, shown_layout
+from jaxgd.fitting.grouped.long_table import LongTable
+from jaxgd.fitting.grouped.solve import Solved, apart, held_at, solve_joint, together
+from jaxgd.fitting.intervals.profile import Landscape
+from jaxgd.fitting.intervals.spread import Spread, on_bound
 from jaxgd.fitting.lockstep import Points
-from jaxgd.fitting.long_table import LongTable
 from jaxgd.fitting.model import KeptModel, Model
 from jaxgd.fitting.noise import InBoth, Poisson
 from jaxgd.fitting.options import Options, refuse_too_many
-from jaxgd.fitting.profile import Landscape
 from jaxgd.fitting.residuals import refuse_too_few
-from jaxgd.fitting.search import drawn_entries
 from jaxgd.fitting.single import fit_model
-from jaxgd.fitting.spread import Spread, on_bound
+from jaxgd.fitting.starts.evidence import POOR, has_structure
+from jaxgd.fitting.starts.search import drawn_entries
 from jaxgd.fitting.statistics import sum_of_squares
 from jaxgd.fitting.summary import Ending, Misfit, summarise
-from jaxgd.fitting.workload import Workload
 from jaxgd.inputs.layout import Layout
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.problem.bounds import Bounds

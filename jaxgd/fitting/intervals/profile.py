@@ -15,15 +15,15 @@ import numpy as np
 
 from jaxgd.descent.request import warn
 from jaxgd.errors import InputError
-from jaxgd.fitting.ends import Aim, Reached, find_end
+from jaxgd.fitting.intervals.ends import Aim, Reached, find_end
+from jaxgd.fitting.intervals.quantity import Quantity
 from jaxgd.fitting.lockstep import Evaluate, Points, descend, little_left
-from jaxgd.fitting.quantity import Quantity
 from jaxgd.inputs.layout import Layout
 from jaxgd.problem.bounds import Bounds
 from jaxgd.results import Surface
 
 if TYPE_CHECKING:
-    from jaxgd.fitting.spread import Spread
+    from jaxgd.fitting.intervals.spread import Spread
 
 SETTLED = 1e-6  # of chi-square, left to gain. It moves an end by about as many standard errors
 LOWER = 1e-2  # of chi-square: a fall beyond this is another minimum, and not slack in this one

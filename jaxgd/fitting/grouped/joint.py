@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxgd.errors import unknown_name
+from jaxgd.fitting.batches.buckets import Bucket, Prepared
 from jaxgd.fitting.blocks import Blocks, blocks
-from jaxgd.fitting.buckets import Bucket, Prepared
+from jaxgd.fitting.grouped.long_table import LongTable
 from jaxgd.fitting.lockstep import Points, Stack
-from jaxgd.fitting.long_table import LongTable
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.noise import Weighed
 from jaxgd.fitting.options import Options

@@ -8,10 +8,12 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, JaxgdError
-from jaxgd.fitting.buckets import Bucket, Own, by_program, swapped
+from jaxgd.fitting.batches.buckets import Bucket, Own, by_program, swapped
+from jaxgd.fitting.batches.starts import is_named, read_starts
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.noise import Normal
-from jaxgd.fitting.observations import (
+from jaxgd.fitting.options import Options
+from jaxgd.fitting.reading.observations import (
     Observations,
     read_noise,
     read_numbers,
@@ -19,10 +21,8 @@ from jaxgd.fitting.observations import (
     read_values,
     refuse_impossible,
 )
-from jaxgd.fitting.options import Options
-from jaxgd.fitting.predictors import map_in_order, name_of, read_x
+from jaxgd.fitting.reading.predictors import map_in_order, name_of, read_x
 from jaxgd.fitting.residuals import trace_model
-from jaxgd.fitting.starts import is_named, read_starts
 from jaxgd.inputs.arrays import Array, is_table, namespace, refuse_misaligned, to_array
 from jaxgd.program.chaining import output_of
 from jaxgd.program.frozen import snapshot

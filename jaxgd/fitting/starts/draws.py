@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgd.fitting.magnitudes import Magnitudes
+from jaxgd.fitting.starts.magnitudes import Magnitudes
 from jaxgd.problem.bounds import Bounds
 
 NEGATIVE = 0.25  # of the draws: most models are written for positive parameters

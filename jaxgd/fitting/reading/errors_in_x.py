@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxgd.errors import CostError, InputError, unknown_name
 from jaxgd.fitting.noise import InBoth, Normal, Weighed
-from jaxgd.fitting.observations import Observations, read_numbers
-from jaxgd.fitting.predictors import as_arrays, map_in_order
+from jaxgd.fitting.reading.observations import Observations, read_numbers
+from jaxgd.fitting.reading.predictors import as_arrays, map_in_order
 from jaxgd.inputs.arrays import Array, is_table
 from jaxgd.problem.orthogonal import SHIFTS
 from jaxgd.program.program import Traced, trace

@@ -12,8 +12,8 @@ from jaxgd.errors import JaxgdError
 from jaxgd.fitting.lockstep import Stack
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.noise import Normal, Weighed
-from jaxgd.fitting.observations import Observations
 from jaxgd.fitting.options import Options
+from jaxgd.fitting.reading.observations import Observations
 from jaxgd.fitting.residuals import least_squares, shape_against_y, with_residuals
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.program.indices import refuse_out_of_range

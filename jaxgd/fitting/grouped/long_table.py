@@ -8,21 +8,21 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, JaxgdError
-from jaxgd.fitting.buckets import Bucket, Own, by_program, swapped
-from jaxgd.fitting.errors_in_x import with_errors_in_x
-from jaxgd.fitting.groups import Groups, read_groups
-from jaxgd.fitting.missing import (
+from jaxgd.fitting.batches.buckets import Bucket, Own, by_program, swapped
+from jaxgd.fitting.grouped.groups import Groups, read_groups
+from jaxgd.fitting.model import Model
+from jaxgd.fitting.options import Options
+from jaxgd.fitting.reading.errors_in_x import with_errors_in_x
+from jaxgd.fitting.reading.missing import (
     complete_points,
     missing_in_x,
     missing_in_y,
     spreading,
     with_fewer_points,
 )
-from jaxgd.fitting.model import Model
-from jaxgd.fitting.observations import Observations, read_observations
-from jaxgd.fitting.options import Options
-from jaxgd.fitting.pointwise import is_pointwise, values_at_each
-from jaxgd.fitting.predictors import lengths_of, map_in_order, rows_of
+from jaxgd.fitting.reading.observations import Observations, read_observations
+from jaxgd.fitting.reading.pointwise import is_pointwise, values_at_each
+from jaxgd.fitting.reading.predictors import lengths_of, map_in_order, rows_of
 from jaxgd.fitting.residuals import shape_against_y, trace_model
 from jaxgd.inputs.arrays import refuse_misaligned
 from jaxgd.inputs.frames import library_of

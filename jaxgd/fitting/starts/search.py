@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.fitting.blocks import blocks
-from jaxgd.fitting.draws import draw
 from jaxgd.fitting.lockstep import Points, Stack, descend, little_left
-from jaxgd.fitting.magnitudes import Magnitudes, magnitudes_of
+from jaxgd.fitting.starts.draws import draw
+from jaxgd.fitting.starts.magnitudes import Magnitudes, magnitudes_of
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.program.degree import degree
 

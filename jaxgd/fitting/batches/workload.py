@@ -6,9 +6,14 @@ import numpy as np
 
 from jaxgd.descent.progress import Progress
 from jaxgd.errors import JaxgdError
-from jaxgd.fitting.batcher import Batcher
-from jaxgd.fitting.datasets import Datasets
-from jaxgd.fitting.evidence import (
+from jaxgd.fitting.batches.batcher import Batcher
+from jaxgd.fitting.batches.datasets import Datasets
+from jaxgd.fitting.batches.source import Source, checksums_of, fit_one
+from jaxgd.fitting.grouped.long_table import LongTable
+from jaxgd.fitting.model import KeptModel, Model
+from jaxgd.fitting.options import Options
+from jaxgd.fitting.residuals import refuse_too_few
+from jaxgd.fitting.starts.evidence import (
     Standing,
     chance_of_fall,
     has_structure,
@@ -16,13 +21,8 @@ from jaxgd.fitting.evidence import (
     is_suspect,
     order_of,
 )
-from jaxgd.fitting.guessed import CHOSEN, KEPT
-from jaxgd.fitting.long_table import LongTable
-from jaxgd.fitting.model import KeptModel, Model
-from jaxgd.fitting.options import Options
-from jaxgd.fitting.residuals import refuse_too_few
-from jaxgd.fitting.search import Search, affordable, drawn_entries, feasible
-from jaxgd.fitting.source import Source, checksums_of, fit_one
+from jaxgd.fitting.starts.guessed import CHOSEN, KEPT
+from jaxgd.fitting.starts.search import Search, affordable, drawn_entries, feasible
 from jaxgd.problem.bounds import read_bounds
 from jaxgd.program.frozen import snapshot
 from jaxgd.results import Fits, Status

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
 from jaxgd.fitting.noise import Complex, Correlated, InBoth, Normal, Poisson, Weighed
-from jaxgd.fitting.predictors import map_in_order, name_of, read_x
+from jaxgd.fitting.reading.predictors import map_in_order, name_of, read_x
 from jaxgd.inputs.arrays import Array, namespace, refuse_misaligned, to_floats
 from jaxgd.program.frozen import snapshot
 from jaxgd.runtime.devices import is_sharded, with_automatic_axes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
-from jaxgd.fitting.predictors import lengths_of, name_of
+from jaxgd.fitting.reading.predictors import lengths_of, name_of
 from jaxgd.inputs.arrays import is_table
 
 

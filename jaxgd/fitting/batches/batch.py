@@ -11,12 +11,12 @@ from jax import lax
 
 from jaxgd.descent import loop
 from jaxgd.fitting import robust
-from jaxgd.fitting.buckets import Own, Weighing, in_place
+from jaxgd.fitting.batches.buckets import Own, Weighing, in_place
 from jaxgd.fitting.goodness import deviance_law, deviance_moments
+from jaxgd.fitting.intervals.spread import on_bound, released_errors, root_of
 from jaxgd.fitting.noise import Weighed
-from jaxgd.fitting.observations import is_no_count
 from jaxgd.fitting.plain import GaussNewton
-from jaxgd.fitting.spread import on_bound, released_errors, root_of
+from jaxgd.fitting.reading.observations import is_no_count
 from jaxgd.fitting.statistics import goodness, sum_of_squares
 from jaxgd.inputs.arrays import Array
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, JaxgdError, NotFiniteError
-from jaxgd.fitting.errors_in_x import MIXES_ROWS
 from jaxgd.fitting.model import Model
 from jaxgd.fitting.noise import InBoth
-from jaxgd.fitting.observations import Observations
-from jaxgd.fitting.pointwise import is_pointwise, uneven, values_of
-from jaxgd.fitting.predictors import map_in_order
+from jaxgd.fitting.reading.errors_in_x import MIXES_ROWS
+from jaxgd.fitting.reading.observations import Observations
+from jaxgd.fitting.reading.pointwise import is_pointwise, uneven, values_of
+from jaxgd.fitting.reading.predictors import map_in_order
 from jaxgd.fitting.residuals import shape_against_y, trace_model
 from jaxgd.inputs.arrays import Array, first_not_finite
 from jaxgd.inputs.data import Columns

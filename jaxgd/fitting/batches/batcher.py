@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxgd.accelerate.door import accelerate
-from jaxgd.fitting.batch import Job, Outcome, Rules, Shared, Stepped, on_each
-from jaxgd.fitting.buckets import Prepared
+from jaxgd.fitting.batches.batch import Job, Outcome, Rules, Shared, Stepped, on_each
+from jaxgd.fitting.batches.buckets import Prepared
 from jaxgd.fitting.options import Options
 from jaxgd.runtime import devices
 from jaxgd.runtime.cache import run_compiled

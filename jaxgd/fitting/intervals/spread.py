@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
-from jaxgd.fitting.binding import restricted
+from jaxgd.fitting.intervals.binding import restricted
+from jaxgd.fitting.intervals.profile import Profiler, Refit
+from jaxgd.fitting.intervals.quantity import Quantity, trace_quantity
 from jaxgd.fitting.options import MAX_PARAMETERS
-from jaxgd.fitting.profile import Profiler, Refit
-from jaxgd.fitting.quantity import Quantity, trace_quantity
 from jaxgd.inputs.arrays import Array, namespace, whole_number
 from jaxgd.inputs.layout import Layout
 from jaxgd.methods.linear import diagonal, unit_diagonal

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from jaxgd.errors import InputError, unknown_name
-from jaxgd.fitting.datasets import Datasets
+from jaxgd.fitting.batches.datasets import Datasets
 from jaxgd.fitting.goodness import chance_of
-from jaxgd.fitting.long_table import LongTable
+from jaxgd.fitting.grouped.long_table import LongTable
+from jaxgd.fitting.intervals.spread import first_order
 from jaxgd.fitting.model import KeptModel, Model
-from jaxgd.fitting.observations import aligned, refuse_impossible
 from jaxgd.fitting.options import Options
-from jaxgd.fitting.pointwise import values_at_each, values_of
+from jaxgd.fitting.reading.observations import aligned, refuse_impossible
+from jaxgd.fitting.reading.pointwise import values_at_each, values_of
 from jaxgd.fitting.robust import robust_dof
 from jaxgd.fitting.single import fit_model
-from jaxgd.fitting.spread import first_order
 from jaxgd.inputs.layout import Layout, read_start
 from jaxgd.problem.bounds import read_bounds
 from jaxgd.program.chaining import output_of

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgd.fitting.predictors import as_arrays
-from jaxgd.fitting.search import Found
+from jaxgd.fitting.reading.predictors import as_arrays
+from jaxgd.fitting.starts.search import Found
 
 # Standard deviations of the correlation between neighbours. Together, 1% of pure noise goes beyond.
 SMOOTH, RINGING = 2.5, 3.3

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgd.errors import NotFiniteError
-from jaxgd.fitting.evidence import Standing, is_better, is_suspect, order_of
 from jaxgd.fitting.lockstep import Stack
-from jaxgd.fitting.magnitudes import PERIODIC, magnitudes_of
-from jaxgd.fitting.missing import with_fewer_points
 from jaxgd.fitting.model import Model
-from jaxgd.fitting.observations import Observations
+from jaxgd.fitting.reading.missing import with_fewer_points
+from jaxgd.fitting.reading.observations import Observations
 from jaxgd.fitting.residuals import least_squares, with_residuals
-from jaxgd.fitting.search import EQUAL, Found, Search, drawn_entries, feasible
 from jaxgd.fitting.solve import Solution, solve_if_plain
+from jaxgd.fitting.starts.evidence import Standing, is_better, is_suspect, order_of
+from jaxgd.fitting.starts.magnitudes import PERIODIC, magnitudes_of
+from jaxgd.fitting.starts.search import EQUAL, Found, Search, drawn_entries, feasible
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status

@@ -1,0 +1,1 @@
+"""`fit_many`: data sets that one program serves, fitted many at a time."""

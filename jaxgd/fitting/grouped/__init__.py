@@ -1,0 +1,1 @@
+"""Long tables, and one fit to groups that share parameters."""

@@ -1,0 +1,1 @@
+"""A fit's data as users hold them, read and checked."""
