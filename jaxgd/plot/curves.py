@@ -95,10 +95,11 @@ def parameters(runs: Any, ax: Axes | None = None, *, names: Sequence[str] | None
 
 
 def _by_run_and_name(styled: list[tracks.Track], names: list[str]) -> list[list[dict[str, Any]]]:
-    """Only a run's first line is in the legend."""
+    """Only a run's first line is in the legend. One that blew up swings across all the others."""
     others: Any = [{"linestyle": dash, "label": None, "gid": None} for dash in canvas.DASHES[1:]]
     first = {"linestyle": canvas.DASHES[0]} if names[1:] else {}
-    return [[style | own for own in [first, *others]] for _, style in styled]
+    styles = [tracks.BEHIND | s if run.status in tracks.BLOWN_UP else s for run, s in styled]
+    return [[style | own for own in [first, *others]] for style in styles]
 
 
 def _draw(ax: Axes, curves: list[Curve], framed: list[Curve]) -> None:

@@ -28,6 +28,11 @@ class View(NamedTuple):
     ruled_out: np.ndarray
     best: list[float]
     hidden: list[str]
+    is_profile: bool  # of a fit, whose costs are the rise in chi-square
+
+    @property
+    def quantity(self) -> str:
+        return "rise in chi-square" if self.is_profile else "cost"
 
     def coarser(self, side: int) -> "View":
         """The view with about `side` values to an axis at most, the best point among them."""
@@ -55,7 +60,7 @@ def view_of(surface: Surface, axes: Any) -> View:
     others = tuple(i for i, name in enumerate(every) if name not in names)
     costs = np.fmin.reduce(surface.costs, others) if others else surface.costs
     ruled_out = np.broadcast_to(False, costs.shape)
-    if (feasible := getattr(surface, "feasible", None)) is not None:
+    if (feasible := surface.feasible) is not None:
         ruled_out = ~feasible.any(others)
         allowed = np.fmin.reduce(surface.costs, others, where=feasible, initial=np.nan)
         costs = np.where(ruled_out, costs, allowed)
@@ -64,7 +69,7 @@ def view_of(surface: Surface, axes: Any) -> View:
     values = [surface.axes[name] for name in names]
     best = [float(surface.axes[name][surface.index[every.index(name)]]) for name in names]
     hidden = [name for name in varied if name not in names]
-    view = View(names, values, costs, ruled_out, best, hidden)
+    view = View(names, values, costs, ruled_out, best, hidden, surface.path == "profile")
     view = view.select([np.unique(axis, return_index=True)[1] for axis in values])
     if len(names) == 1:
         view = view.select([thinning.outline(view.costs, view.ruled_out)])

@@ -19,6 +19,8 @@ MAX_FACETS = 80  # along a side; matplotlib sorts and paints each facet by itsel
 MAX_DOTS = 60  # steps of a path that can be told apart
 HALO = [patheffects.withStroke(linewidth=3.4, foreground="white")]  # shows on any shade
 RULED_OUT, VEIL = "ruled out", (0.85, 0.85, 0.85, 0.75)
+CONFIDENCE = ("68%", "95%", "99.7%")  # at these rises in chi-square, for one parameter and for two
+RISES = {1: (1, 4, 9), 2: (2.296, 6.180, 11.829)}
 STAR: dict[str, Any] = {"marker": "*", "ms": 16, "mfc": "white", "mec": "black", "ls": "none"}
 
 
@@ -61,11 +63,12 @@ def surface(
     if in_3d:
         best, *paths = _relief(ax, view, [best, *paths])
     else:
-        (_profile if is_curve else _contours)(ax, view)
+        (_curve if is_curve else _contours)(ax, view)
     dimensions = 3 if in_3d else 2
     for path, (run, style) in zip(paths, tracks.style_runs(ax, labelled, runs)):
         _draw_path(ax, path[:dimensions], run, style)
-    (star,) = ax.plot(*best[:dimensions], **STAR, zorder=4, label="best of the grid")
+    label = "best fit" if view.is_profile else "best of the grid"
+    (star,) = ax.plot(*best[:dimensions], **STAR, zorder=4, label=label)
     star.set(clip_on=False, in_layout=False)  # whole even on the edge of the grid
     if view.hidden:
         ax.set_title(canvas.plain(f"Lowest cost over {', '.join(view.hidden)}"))
@@ -100,7 +103,7 @@ def _shades(ax: Axes, view: grid.View, **placing: Any) -> tuple[np.ndarray, dict
     levels, colours = grid.levels(view.costs), mpl.colormaps[canvas.COLOUR_MAP]
     # The bar has a norm of its own, since drawing with a shared one would reset its labels.
     key = ScalarMappable(BoundaryNorm(levels, colours.N), colours)
-    bar = ax.figure.colorbar(key, ax=ax, label="cost", **placing)
+    bar = ax.figure.colorbar(key, ax=ax, label=view.quantity, **placing)
     bar.set_ticks(list(levels), labels=[_level_text(level) for level in levels])
     return levels, {"cmap": colours, "norm": BoundaryNorm(levels, colours.N)}
 
@@ -126,6 +129,9 @@ def _contours(ax: Axes, view: grid.View) -> None:
         behind.set(facecolor="none", edgecolor=canvas.GREY, linewidth=0, label="not finite")
         ax.add_patch(behind)
     ax.contourf(*view.values, view.costs.T, levels, **shades)
+    if view.is_profile and (rises := [r for r in RISES[2] if r < np.nanmax(view.costs)]):
+        lines = ax.contour(*view.values, view.costs.T, rises, colors="white", linewidths=1)
+        ax.clabel(lines, fmt=dict(zip(rises, map(canvas.plain, CONFIDENCE))), fontsize="small")
     if view.ruled_out.any():
         ax.contourf(*view.values, view.ruled_out.T, [0.5, 1.5], colors=[VEIL], zorder=1.5)
         if not view.ruled_out.all():
@@ -134,12 +140,15 @@ def _contours(ax: Axes, view: grid.View) -> None:
     _frame(ax, view)
 
 
-def _profile(ax: Axes, view: grid.View) -> None:
+def _curve(ax: Axes, view: grid.View) -> None:
     ax.plot(*view.values, view.costs, color=canvas.GREY)
     finite = view.costs[np.isfinite(view.costs)]
-    if finite.size and finite.min() > 0 and finite.max() > canvas.WIDE * np.median(finite):
+    is_positive = finite.size and finite.min() > 0 and not view.is_profile
+    if is_positive and finite.max() > canvas.WIDE * np.median(finite):
         ax.set_yscale("log")
-    ax.set(ylabel="cost", ylim=ax.get_ylim())
+    ax.set(ylabel=view.quantity, ylim=ax.get_ylim())
+    for rise, share, dash in zip(RISES[1] * view.is_profile, CONFIDENCE, canvas.DASHES[1:]):
+        ax.axhline(rise, color=canvas.BLUE, linestyle=dash, linewidth=1, label=canvas.plain(share))
     if view.ruled_out.any():
         band: Any = {"transform": ax.get_xaxis_transform(), "color": VEIL, "label": RULED_OUT}
         ax.fill_between(view.values[0], 0, view.ruled_out, step="mid", linewidth=0, **band)
@@ -170,7 +179,7 @@ def _relief(ax: Any, view: grid.View, paths: list[np.ndarray]) -> list[np.ndarra
     ax.computed_zorder = False  # or the surface would hide the paths that lie on it
     for axis in (ax.xaxis, ax.yaxis, ax.zaxis):
         axis.set_major_locator(ticker.MaxNLocator(4))
-    ax.set_zlabel("cost", labelpad=12, rotation=90)
+    ax.set_zlabel(view.quantity, labelpad=12, rotation=90)
     ax.zaxis.set_rotate_label(False)
     ax.view_init(elev=32, azim=-25 if _is_steeper_along_y(coarse.costs) else -65)
     ax.set_box_aspect(None, zoom=0.92)

@@ -78,3 +78,27 @@ def test_a_geometric_axis_gets_a_log_scale():
     ax = drawn(plot.surface(surface))
     assert (ax.get_xscale(), ax.get_yscale()) == ("log", "linear")
     assert plot.surface(surface, kind="3d").get_xlabel() == "log10 p[0]"
+
+
+def test_what_the_constraints_rule_out_is_veiled():
+    axes = dict.fromkeys("ab", np.linspace(-2, 2, 41))
+    limit = jaxgd.at_least(lambda p: p["a"] + 2 * p["b"], 2.95)
+    surface = jaxgd.grid_search(lambda p: p["a"] ** 2 + p["b"] ** 2, axes, constraints=[limit])
+    ax = drawn(plot.surface(surface))
+    (veil,) = ax.collections[1].get_paths()
+    assert veil.contains_points([(0, 0), (1.9, 0.3), (0.3, 1.9)]).tolist() == [True, True, False]
+    assert "ruled out" in legend_of(ax)
+    assert "ruled out" in legend_of(drawn(plot.surface(surface, kind="3d")))
+
+    ax = drawn(plot.surface(surface, axes="a"))  # b is at most 2, so a is at least -1
+    assert dict(ax.lines[0].get_xydata().round(9))[0] == pytest.approx(1.5**2)
+    assert ax.collections[0].get_paths()[0].contains_point((-1.2, 0.5))
+    assert not ax.collections[0].get_paths()[0].contains_point((-0.9, 0.5))
+
+
+def test_a_profile_of_a_fit_shows_its_confidence_regions(fit):
+    ax = drawn(plot.surface(fit.profile(*fit.names)))
+    assert {"68%", "95%"} <= {text.get_text() for text in ax.texts}
+    assert (legend_of(ax), ax.figure.axes[1].get_ylabel()) == (["best fit"], "rise in chi-square")
+    ax = drawn(plot.surface(fit.profile(fit.names[0])))
+    assert labelled(ax, "95%").get_ydata()[0] == 4
