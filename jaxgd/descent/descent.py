@@ -284,6 +284,7 @@ class Descent:
 
     def advance(self, state: State, steps: int, was_compiled: bool) -> None:
         self.run_state.position = Position(state, self.steps + steps)
+        was_compiled |= isinstance(self.stepped, Objective) and self.stepped.has_compiled
         self._was_rewritten |= was_compiled and type(self.evaluated.evaluator) is not Evaluator
 
     def stop(self) -> None:

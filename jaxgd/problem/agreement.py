@@ -42,5 +42,5 @@ def same_cost(reference: Objective, x: np.ndarray, cost: float) -> bool:
 def same_gradient(reference: Objective, fast: Any, x: np.ndarray) -> bool:
     """And the same cost. `fast` is compiled, as it was for the steps, unless it is a reduction."""
     is_whole = isinstance(fast, Objective)
-    found = fast.compiled(Objective.value_and_grad, x) if is_whole else fast.value_and_grad(x)
+    found = fast.compiled_value_and_grad(x) if is_whole else fast.value_and_grad(x)
     return agrees(reference, Objective.value_and_grad, x, found)

@@ -81,7 +81,8 @@ class Objective:
         key = function, *static.items(), *map(_form, arguments)
         if key not in self._runners:
             # On twins, so that no cycle of references keeps the data alive.
-            compiled = functools.partial(replace(self).compiled, function, **static)
+            twin = replace(self, for_hessian=None)
+            compiled = functools.partial(twin.compiled, function, **static)
             given = function, self.reference, arguments, static
             self._runners[key] = Runner(*given, compiled, self.sharding)
         return self._runners[key](*arguments)
@@ -90,6 +91,14 @@ class Objective:
         """The same, always by a compile."""
         settings: dict[str, Any] = {"sharding": self.sharding, "options": self.evaluator.options}
         return to_host(run_compiled(function, self, *arguments, **settings, **static))
+
+    def compiled_value_and_grad(self, x: Array) -> tuple[Array, Array]:
+        return self.compiled(_evaluated, x, of=type(self).plain_value_and_grad)
+
+    @property
+    def has_compiled(self) -> bool:
+        """Whether some evaluation from Python has been compiled, and so used the evaluator."""
+        return any(runner.has_compiled for runner in self._runners.values())
 
     @property
     def reference(self) -> Self:
@@ -107,7 +116,8 @@ class Objective:
 
         It runs from Python on NumPy arrays, unless compiling it whole would pay.
         """
-        account = self.account(function, EVALUATION_WEIGHT)
+        unfused = self.reference if self.evaluator.streams else self  # as `function` may run it
+        account = unfused.account(function, EVALUATION_WEIGHT)
         if account is None or not account.affordable(evaluations):
             return self.compiled(function, *arguments, **static)
         account.charge(evaluations)
@@ -120,6 +130,9 @@ class Objective:
             return None
         program = self.function.program
         key, operations, work = (program, loop), program.operations, program.fusible_work
+        # In blocks, evaluations are as quick by themselves, and a solver is slow to compile.
+        if self.evaluator.streams and weight > 1:
+            work = min(work, budget.work_between_calls(program, len(self.layout.shapes)))
         if self.constraints is not None:
             vector = self.constraints.vector.function.program
             key, work = (program, (vector, loop)), work + vector.fusible_work

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from jaxgd.program.program import Program
 from jaxgd.runtime import forks
 from jaxgd.runtime.cache import MAX_COMPILED
 
@@ -17,6 +18,7 @@ from jaxgd.runtime.cache import MAX_COMPILED
 FUNCTION_COMPILE, FUNCTION_COMPILE_PER_OP = 40_000, 500
 LOOP_COMPILE, LOOP_COMPILE_PER_OP = 100_000, 3000  # for each operation of the cost, before autodiff
 TURN, TURN_PER_NUMBER = 30, 2e-3  # what a turn of a loop loses by running from Python
+CALL_AS_WORK = 30_000  # numbers, for a call that XLA hands to its threads
 SQUARED_FROM = 2000  # operations; XLA's time for a longer program grows as its square
 MOST_OPS = 50  # a longer cost is compiled by itself, so that its length no longer slows the loop
 ENDLESS = 1e13  # microseconds
@@ -54,6 +56,18 @@ def _bulk(operations: int) -> float:
 
 def function_account(operations: int, price: float) -> Account:
     return Account(FUNCTION_COMPILE + FUNCTION_COMPILE_PER_OP * _bulk(operations), price)
+
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def work_between_calls(program: Program, leaves: int) -> int:
+    """What a turn loses, as numbers computed, if only its evaluation of `program` is compiled.
+
+    That is the call itself, passes over the parameters, and what a loop would do only once.
+    """
+    params = program.inputs[:leaves]
+    varying = program.downstream(params)
+    fixed = sum(program.work_of(op) for op in program.ops if varying.isdisjoint(op.inputs))
+    return CALL_AS_WORK + 4 * sum(program.avals[slot].size for slot in params) + fixed
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)

@@ -44,7 +44,7 @@ class Runner:
         compiled: Callable[..., Any],
         sharding: OptionalSharding = None,
     ) -> None:
-        self._compiled, self._plan = compiled, None
+        self._compiled, self._plan, self.has_compiled = compiled, None, False
         self._call: Callable[..., list[Any]] | None = None
         if budget.forced is not False and is_one_cpu(sharding):
             self._fixed = jax.tree.leaves(first)
@@ -56,7 +56,7 @@ class Runner:
     def __call__(self, *arguments: Any) -> Any:
         plan = self._plan
         if plan is None or not plan.account.affordable(EXPECTED_CALLS):
-            return to_host(self._compiled(*arguments))
+            return self._by_compile(arguments)
         meter = plan.interpreter.meter
         meter.left = allowed = plan.account.microseconds_left / LOOP_CALLS
         try:
@@ -65,10 +65,14 @@ class Runner:
             results = self._call(*jax.tree.leaves(arguments))
         except OverBudget:
             plan.account.balance = 0
-            return to_host(self._compiled(*arguments))
+            return self._by_compile(arguments)
         plan.account.charge(1, allowed - meter.left)
         # Copies, since a result may be one of the inputs or a constant.
         return plan.results.unflatten(map(np.array, results))
+
+    def _by_compile(self, arguments: tuple[Any, ...]) -> Any:
+        self.has_compiled = True
+        return to_host(self._compiled(*arguments))
 
 
 def _is_on_host(leaf: Any) -> bool:

@@ -69,6 +69,16 @@ def test_a_faulty_rewrite_changes_no_result(name, faulty, monkeypatch):
         assert found.history.cost.tolist() == expected.history.cost.tolist()
 
 
+def test_a_faulty_rewrite_is_caught_when_the_steps_are_taken_from_python(faulty, monkeypatch):
+    monkeypatch.setattr("jaxgd.runtime.budget.forced", None)
+    monkeypatch.setattr("jaxgd.runtime.run.LARGEST", 1000)  # so that evaluations are compiled
+    problem = cost, 2, (np.resize(X, 9000),)
+    found = jaxgd.minimize(*problem, steps=1)
+    assert faulty
+    monkeypatch.setenv("JAXGD_ACCELERATE", "0")
+    assert found.params == jaxgd.minimize(*problem, steps=1).params
+
+
 def test_a_faulty_rewrite_changes_no_fit_and_no_argmin(faulty):
     def model(x, k):
         return jnp.exp(-k * x)
