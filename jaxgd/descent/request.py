@@ -23,6 +23,7 @@ from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem, build_problem, require_gradient
 from jaxgd.program.frozen import Fingerprint, Frozen, snapshot
 from jaxgd.program.source import PACKAGE_FOLDER
+from jaxgd.runtime.devices import copies_made
 
 STOCHASTIC_STEPS = 10_000  # random steps never settle, so the usual million would all be spent
 LOST = "an optax optimiser that was not pickled"
@@ -80,7 +81,8 @@ class Request:
         """As it is now, whatever the user later does to its globals, closures and arrays."""
         if self.fingerprints:
             return self
-        args, method, bounds = snapshot((self.args, self.method, self.bounds))
+        placed = copies_made(problem.trace.function.data, problem.objective.function.data)
+        args, method, bounds = snapshot((self.args, self.method, self.bounds), placed)
         cost, gradient = Frozen(self.cost), self.gradient and Frozen(self.gradient)
         parts = {"args": args, "method": method, "bounds": bounds, "gradient": gradient}
         parts["constraints"] = {key: c.frozen() for key, c in by_key(self.constraints).items()}

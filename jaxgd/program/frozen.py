@@ -51,9 +51,14 @@ class Frozen:
         return Frozen, (self.__wrapped__,)
 
 
-def snapshot(value: Any) -> Any:
-    """A deep copy of arrays, frames, containers, and the user's own functions and objects."""
-    return _Copier().copy(value, 0)
+def snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
+    """A deep copy of arrays, frames, containers, and the user's own functions and objects.
+
+    `copies` are those that exist already, by the id of each original.
+    """
+    copier = _Copier()
+    copier.copies |= copies or {}
+    return copier.copy(value, 0)
 
 
 class _Copier:

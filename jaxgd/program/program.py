@@ -119,8 +119,9 @@ class Program:
 
     @functools.cached_property
     def fusible_work(self) -> int:
-        """The part of that which a compile can speed up."""
-        return sum(self.work_of(op) for op in self.ops if not hasattr(op.primitive, "in_numpy"))
+        """The part of that which a compile can speed up, or 0 if that is the lesser part."""
+        own = sum(self.work_of(op) for op in self.ops if hasattr(op.primitive, "in_numpy"))
+        return self.work - own if self.work > 2 * own else 0
 
     def work_of(self, op: Op) -> int:
         sizes = [self.avals[slot].size for slot in (*op.inputs, *op.outputs)]

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd.results import modules
+
 MAX_ROWS = 12  # a result should fit on a screen beside the code that made it
 TEXT_WIDTH = 88
 INTERNAL = {"internal": True}  # marks a field that serves jaxgd itself, and stays out of `to_dict`
@@ -79,6 +81,9 @@ class Result:
 
 def plain(value: Any) -> Any:
     """`value` with dataclasses as dicts and arrays as lists."""
+    if modules.is_module(value):
+        leaves = modules.named_leaves(modules.split(value).params)
+        return {name.lstrip("."): plain(leaf) for name, leaf in leaves.items()}
     if dataclasses.is_dataclass(value):
         public = [field for field in dataclasses.fields(value) if "internal" not in field.metadata]
         return {field.name: plain(getattr(value, field.name)) for field in public}

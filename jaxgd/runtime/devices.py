@@ -17,7 +17,6 @@ from jaxgd.runtime import forks
 OptionalSharding = Sharding | None
 
 SMALL_BYTES = 2**17  # a CPU copies this much on a few calls faster than it can be placed once
-HUGE_BYTES = 2**25  # from here on, malloc maps fresh memory for each array
 ALIGNMENT = 64  # bytes
 
 
@@ -120,10 +119,19 @@ def place(tree: Any, sharding: OptionalSharding) -> Any:
             return array if stays else jax.device_put(array, sharding)
         if not isinstance(array, np.ndarray) or array.nbytes <= small:
             return array
-        is_huge = array.nbytes >= HUGE_BYTES and is_one_cpu(sharding)
-        return jax.device_put(_aligned_copy(array) if is_huge else array, sharding)
+        return jax.device_put(_aligned_copy(array) if is_one_cpu(sharding) else array, sharding)
 
     return jax.tree.map(move, tree)
+
+
+def copies_made(arrays: Iterable[Any], placed: Iterable[Any]) -> dict[int, np.ndarray]:
+    """The copies that `place` made of NumPy arrays on one CPU, by the id of each original."""
+    return {
+        id(array): np.asarray(copy)
+        for array, copy in zip(arrays, placed)
+        if type(array) is np.ndarray and _is_concrete(copy) and is_one_cpu(copy.sharding)
+        if copy.dtype == array.dtype
+    }
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:

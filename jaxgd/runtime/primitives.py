@@ -133,6 +133,10 @@ def _converted(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Funct
     return (lambda x: x) if old == new else lambda x: x.astype(new)
 
 
+def _reinterpreted(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function | None:
+    return (lambda x: x.view(out.dtype)) if inputs[0].shape == out.shape else None
+
+
 def _complex(params: dict[str, Any], inputs: Sequence[Any], out: Any) -> Function:
     def joined(real: Any, imag: Any) -> Any:
         result = np.empty(out.shape, out.dtype)
@@ -262,6 +266,7 @@ RULES: dict[str, Rule] = {
     "round": _rounded,
     "convert_element_type": _converted,
     "complex": _complex,
+    "bitcast_convert_type": _reinterpreted,
     "select_n": _selected,
     "broadcast_in_dim": _broadcast,
     "reshape": lambda p, inputs, out: None if p["dimensions"] else _reshaped(p, inputs, out),

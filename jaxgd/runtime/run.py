@@ -91,7 +91,7 @@ class _Plan:
         self.results: Any = jax.tree.structure(shapes)
         count = len(self.constants)
         self.interpreter = Interpreter(program.with_last_inputs_first(count), count + fixed)
-        loss = max(self.interpreter.microseconds - COMPILED_CALL, 0)
+        loss = max(self.interpreter.microseconds - COMPILED_CALL, 0) * bool(program.fusible_work)
         self.account = budget.function_account(self.interpreter.program.operations, loss)
         if _seeks_its_extreme(program):
             self.account.balance = math.inf

@@ -35,3 +35,11 @@ def test_a_change_that_cannot_be_undone_is_refused(monkeypatch):
     monkeypatch.setattr(Settings, "shift", 2.7)
     with pytest.raises(jaxgd.InputError, match="no longer computes"):
         jaxgd.resume(run)
+
+
+def test_a_large_array_that_is_overwritten_does_not_reach_a_resumed_run():
+    y = np.ones(100_000)
+    descent = jaxgd.gradient_descent(0.1)
+    run = jaxgd.minimize(lambda p, y: ((p - y) ** 2).mean(), 0, (y,), method=descent, steps=2)
+    y *= 5
+    assert jaxgd.resume(run).params == approx(1)
