@@ -57,7 +57,7 @@ from jaxgd.search.grid import grid_search
 from jaxgd.search.multistart import multistart
 from jaxgd.search.sweep import sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Comparison",
     "ConvergenceWarning",
