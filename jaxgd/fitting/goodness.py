@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.inputs.arrays import Array
-from jaxgd.problem.least_squares import LeastSquares, half_deviances
+from jaxgd.problem.least_squares import Counts, half_deviances
 
 LEAST_MEAN, MOST_MEAN, TABLE_ROWS = 1e-12, 200.0, 1000  # above these, the series in 1 / mean holds
 # Counts below this are few. A deviance of such bins alone is lumpy, and no smooth law fits it.
@@ -47,8 +47,8 @@ def _table() -> np.ndarray:
     )
 
 
-def deviance_moments(objective: LeastSquares, x: Array) -> Moments:
-    means = objective.function(*objective.layout.leaves(x))[1].astype(float)
+def deviance_moments(objective: Counts, x: Array) -> Moments:
+    means = objective.means(x).astype(float)
     place = jnp.log(jnp.clip(means, LEAST_MEAN, MOST_MEAN) / LEAST_MEAN)
     place *= (TABLE_ROWS - 1) / np.log(MOST_MEAN / LEAST_MEAN)
     row = jnp.minimum(place.astype(int), TABLE_ROWS - 2)

@@ -20,7 +20,8 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.methods.bfgs import BFGS
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.plan import Stage, default_plan
-from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.problem.bounds import Bounds
+from jaxgd.problem.least_squares import Counts, LeastSquares
 from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.problem.problem import Problem
 from jaxgd.results import Status
@@ -34,6 +35,7 @@ from jaxgd.verdict.standing import Standing, standing
 # A long curved valley can take thousands of steps, so the limit is about a second's work.
 STEP_WORK, FEWEST_STEPS, MOST_STEPS = 10**9, 500, 20_000
 CAUTIOUS_DAMPING = 1e2
+VANISHED = 1e-4  # standard errors from zero
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def solve(problem: Problem, progress: bool | None) -> Solution:
     first = _descend(problem, start, LevenbergMarquardt(), progress)
     if first.status == Status.CONVERGED or first.finding.cause == Cause.RULE:
         return first
+    if isinstance(objective, Counts) and (edge := _at_no_counts(problem, first, progress)):
+        return edge
     # Bold first steps can strand a parameter, and a zero can hide the effect of another.
     retries = [(start, LevenbergMarquardt(CAUTIOUS_DAMPING))]
     if not start.all():
@@ -98,6 +102,40 @@ def solve(problem: Problem, progress: bool | None) -> Solution:
     if first.status == Status.NOT_FINITE and first.steps == 0:
         raise NotFiniteError(first.message)
     return first
+
+
+def _at_no_counts(problem: Problem, first: Solution, progress: bool | None) -> Solution | None:
+    """Empty bins may pull their means down to zero, which is a bound that the user did not write.
+
+    A parameter that has vanished there, as a background does, is given that bound.
+    """
+    objective, x, local = first.objective, first.finding.x, first.finding.local
+    means = objective.fetch(Counts.means, x)
+    if not np.isfinite(local.cost) or means.min() > VANISHED**2:
+        return None
+    low, high = objective.bounds or (np.full_like(x, -np.inf), np.full_like(x, np.inf))
+    has_vanished = (
+        (abs(x) * local.hessian_diagonal**0.5 < VANISHED) & (local.gradient > 0) & (low < 0)
+    )
+    if has_vanished.any():
+        box = Bounds(np.where(has_vanished, 0, low), high)
+        start = box.clip(np.where(has_vanished, 0, x))
+        found = solve(
+            replace(problem, objective=replace(objective, bounds=box), start=start), progress
+        )
+        if found.status == Status.CONVERGED and not found.finding.x[has_vanished].any():
+            message = (
+                f"{found.message} The mean of a count cannot be negative, which sets that bound."
+            )
+            return replace(found, message=message, steps=first.steps + found.steps)
+    if (means >= 0).all() and first.finding.cause in (Cause.UNKNOWN, Cause.SINGULAR):
+        message = (
+            "The likelihood is highest where the model's mean falls to zero in an empty bin, beyond "
+            "which it has no meaning, so there is no minimum that has errors. Give bounds that keep "
+            "the mean positive, such as (0, None) for a background."
+        )
+        return replace(first, message=message)
+    return None
 
 
 def _solve_constrained(problem: Problem, progress: bool | None) -> Solution:

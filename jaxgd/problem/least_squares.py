@@ -121,6 +121,9 @@ class Counts(LeastSquares):
 
     loss: str | None = jax.tree.static(default="poisson")
 
+    def means(self, x: Array) -> Array:
+        return self.function(*self.layout.leaves(x))[1]
+
     def terms(self, x: Array, residuals: Array) -> tuple[Array, Array, Array | None]:
         _, means, counts = self.function(*self.layout.leaves(x))
         is_empty = counts == 0

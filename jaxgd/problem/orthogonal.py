@@ -20,6 +20,7 @@ from jaxgd.runtime.control import is_tracing
 SHIFTS = 2  # their position in the function's data, after y and the weights
 MAX_TURNS = 60  # a smooth model takes about 5; a foot at a kink is found by halving
 SETTLED = 0.4  # a power of eps: the worst point then has six digits, and its distance twelve
+LONGEST = 1.0  # move, in sigma_x, so that a foot never leaps to another flank of a wave
 LEAST_CURVATURE = 0.1  # of Gauss-Newton's, so that a secant step is at most 10 times as long
 
 
@@ -57,7 +58,8 @@ class Feet(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Orthogonal(LeastSquares):
-    """`function` gives the residuals in y after the shifts in its data, which are zeros."""
+    """`function` gives the residuals in y after the shifts in its data, which are zeros; and those
+    shifts as they were rounded in adding them to x."""
 
     def for_loop(self) -> Self:
         return self  # the shifts are data, but change
@@ -87,15 +89,15 @@ class Orthogonal(LeastSquares):
 
         def turn(state: tuple[Feet, Array, Array]) -> tuple[Feet, Array, Array]:
             old, curvature, turns = state
-            move = old.step / curvature[:, None]
-            new = _at(self.function, leaves, old.shifts + move)
+            shortened = jnp.maximum(curvature, jnp.sqrt(_dot(old.step, old.step)) / LONGEST)
+            new = _at(self.function, leaves, old.shifts + old.step / shortened[:, None])
+            move = new.shifts - old.shifts
             secant = _dot(old.step - new.step, move) / _dot(move, move)
             # Near the foot, rounding hides the fall, but the step still shrinks.
             is_nearer = _dot(new.step, new.step) < _dot(old.step, old.step)
             is_good = new.squares <= old.squares * (1 + is_nearer * self.eps**0.5)
-            least = jnp.where(is_good, jnp.maximum(curvature / 4, LEAST_CURVATURE), 2 * curvature)
-            curvature = jnp.where((secant > least) & (secant < 100 * least), secant, least)
-            curvature = jnp.where(secant >= 100 * least, 100 * least, curvature)
+            least = jnp.where(is_good, jnp.maximum(curvature / 4, LEAST_CURVATURE), 2 * shortened)
+            curvature = jnp.where(secant < 100 * least, jnp.maximum(secant, least), 100 * least)
             kept = jax.tree.map(lambda a, b: jnp.where(is_good, a.T, b.T).T, new, old)
             return kept, jnp.minimum(curvature, 1 / self.eps), turns + 1
 
@@ -105,8 +107,13 @@ class Orthogonal(LeastSquares):
 
 def _at(function: Traced, leaves: list[Array], shifts: Array) -> Feet:
     """The model takes each point alone, so one pull-back gives every point's slopes."""
-    residuals, pull_back = jax.vjp(lambda u: function.with_data({SHIFTS: u})(*leaves)[0], shifts)
-    return Feet(shifts, residuals, pull_back(jnp.ones_like(residuals))[0].astype(residuals.dtype))
+
+    def shifted(shifts: Array) -> tuple[Array, Array]:
+        residuals, made = function.with_data({SHIFTS: shifts})(*leaves)
+        return residuals, made
+
+    residuals, pull_back, made = jax.vjp(shifted, shifts, has_aux=True)
+    return Feet(made, residuals, pull_back(jnp.ones_like(residuals))[0].astype(residuals.dtype))
 
 
 def _dot(a: Array, b: Array) -> Array:

@@ -17,9 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import InputError
+from jaxgd.inputs.sparse import is_sparse
 from jaxgd.program.program import Program
 from jaxgd.program.source import PACKAGE_FOLDER
 from jaxgd.program.tracing import Trace
+from jaxgd.results import modules, trees
 
 LIBRARY_FOLDERS = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), PACKAGE_FOLDER)
 MAX_OBJECTS = 2000  # copied for one function, in about a millisecond. The rest are only checked
@@ -94,6 +96,11 @@ class _Copier:
             return kind._make(map(copy, value))
         if hasattr(kind, "to_numpy") and (hasattr(kind, "clone") or hasattr(kind, "copy")):
             return value.clone() if hasattr(kind, "clone") else value.copy()
+        if is_sparse(value) and hasattr(kind, "tocoo"):  # SciPy's; JAX's cannot be written to
+            return value.copy()
+        if modules.is_nnx(value):
+            _, leaves, treedef = trees.flatten(value)
+            return treedef.unflatten(leaves)
         if _is_only_attributes(kind):
             twin = self.copies[id(value)] = kind.__new__(kind)
             vars(twin).update({name: copy(item) for name, item in vars(value).items()})

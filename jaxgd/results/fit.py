@@ -120,8 +120,9 @@ class Fit(Estimate):
 
     def _facts(self) -> dict[str, str]:
         misfit = "deviance per degree of freedom" if self.model.is_counts else "reduced chi-square"
+        points = self.y.size if self.labels is None else np.isfinite(self.y).sum()
         facts = {
-            "points": f"{self.residuals.size:,}",
+            "points": f"{points:,}",
             misfit: f"{self.reduced_chi_square:.4g}",
             "R-squared": f"{self.r_squared:.6g}",
             "AIC": f"{self.aic:.6g}",

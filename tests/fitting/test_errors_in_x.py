@@ -114,3 +114,14 @@ def test_intervals_cover_what_they_claim():
 def test_bad_input_is_refused(changes, message):
     with pytest.raises(jaxgd.InputError, match=message):
         jaxgd.fit(**{"model": decay, "x": X, "y": Y, "sigma": SY, "sigma_x": SX} | changes)
+
+
+def test_errors_in_x_may_be_large_beside_a_wave_or_small_beside_a_timestamp():
+    def wave(x, xp, a, w):
+        return a * xp.sin(w * x)
+
+    x, y = np.random.default_rng(3).normal([TRUE, np.sin(6 * TRUE)], [[0.1], [0.03]])
+    fit = jaxgd.fit(lambda x, *p: wave(x, jnp, *p), x, y, [1, 6], 0.03, sigma_x=0.1)
+    assert fit.chi_square <= odr(wave, x, y, [1, 6], 0.1, 0.03).sum_square * (1 + 1e-9)
+    far = jaxgd.fit(lambda x, a, b: decay(x - 2.4e6, a, b), X + 2.4e6, Y, [3, 1], SY, sigma_x=SX)
+    assert far.params == approx(jaxgd.fit(decay, X, Y, [3, 1], SY, sigma_x=SX).params)

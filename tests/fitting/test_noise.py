@@ -112,3 +112,15 @@ def test_robust_intervals_cover_on_few_points(loss):
 def test_bad_input_is_refused(changes, message):
     with pytest.raises(jaxgd.InputError, match=message):
         jaxgd.fit(**{"model": decay, "x": T, "y": COUNTS} | changes)
+
+
+def test_a_background_that_no_count_supports_ends_at_zero():
+    def peak(t, height, floor):
+        return height * jnp.exp(-((t - 2) ** 2) * 20) + floor
+
+    y = np.random.default_rng(6).poisson(peak(T, 30, 0))
+    fit = jaxgd.fit(peak, T, y, [20, 1], noise="poisson")
+    assert fit.params == approx([y.sum() / peak(T, 1, 0).sum(), 0])
+    assert fit.at_bounds == {"floor": "lower"}
+    with pytest.raises(jaxgd.FitError, match="keep the mean positive"):
+        jaxgd.fit(lambda t, a, b: a + b * t, [0, 1, 2, 3], [9, 4, 0, 0], [5, 0], noise="poisson")

@@ -106,3 +106,14 @@ def test_fit_many_searches_its_failed_rows():
 def test_a_fit_that_needs_no_search_makes_none():
     y = numpy_decay(U, 3, 2) + np.random.default_rng(0).normal(0, 0.05, U.size)
     assert "search" not in jaxgd.fit(decay, U, y).message
+
+
+def test_a_robust_search_looks_past_outliers():
+    def peak(x, height, centre, width):
+        return height * jnp.exp(-(((x - centre) / width) ** 2))
+
+    y = np.random.default_rng(4).normal(peak(U, 5, 0.2, 0.03), 0.1) + 30 * (
+        np.arange(200) % 70 == 9
+    )
+    fit = jaxgd.fit(peak, 400 + 300 * U, y, loss="cauchy")
+    assert list(fit.params.values()) == approx([5, 460, 9], rel=0.03)

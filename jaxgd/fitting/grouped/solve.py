@@ -5,10 +5,12 @@ with the shared parameters held, and so gets the probes and the message of any o
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd.descent.diagnosis import converged_message
 from jaxgd.errors import NotFiniteError
 from jaxgd.fitting.blocks import Factored, blocks
 from jaxgd.fitting.grouped.joint import Joint
@@ -20,6 +22,8 @@ from jaxgd.methods.linear import generic
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.results import Fit, Status
+from jaxgd.verdict.finding import Finding, Kind
+from jaxgd.verdict.local import without_model
 from jaxgd.verdict.tolerances import CLEARLY, MODEL_ERROR, digits, shortfall
 
 STEPS, ROUNDS = 200, 8
@@ -73,7 +77,9 @@ def solve_joint(joint: Joint, start: np.ndarray, shown: Layout, alone: Alone) ->
             "no minimum. Try a start nearer the answer, or give bounds."
         )
         return Solved(x, cost, Status.PLATEAU, message, steps)
-    return Solved(x, cost, Status.CONVERGED, f"Converged after {steps:,} steps.", steps)
+    whole = replace(joint.objective, layout=shown, bounds=joint.box)
+    finding = Finding(Kind.MINIMUM, x, without_model(cost, here.gradient[0], pinned), left)
+    return Solved(x, cost, Status.CONVERGED, converged_message(whole, finding, steps), steps)
 
 
 def held_at(box: Bounds | None, point: Points) -> np.ndarray:

@@ -96,14 +96,17 @@ def with_shifts(predictions: Trace, data: Observations, weighed: Weighed) -> Tra
 
     def residuals(
         params: list[Array], y: Array, weight: Array, shifts: Array, *own: Array
-    ) -> Array:
-        moves, changes = jnp.where(weight[:, 1:] > 0, weight[:, 1:] * shifts, 0), {}
+    ) -> tuple[Array, Array]:
+        moves, changes, made = jnp.where(weight[:, 1:] > 0, weight[:, 1:] * shifts, 0), {}, []
         for place in places:
             shape, columns = own[place].shape, own[place].size // count
             part, moves = moves[:, :columns], moves[:, columns:]
             changes[place] = own[place] + (part.reshape(shape) if shape[0] == count else part.T)
+            moved = changes[place] - own[place]
+            made.append(moved.reshape(part.shape) if shape[0] == count else moved.T)
         value = Traced(own, function.program).with_data(changes)(*params)[0]
-        return (value.ravel() - y) * weight[:, 0]
+        rounded = jnp.where(weight[:, 1:] > 0, jnp.hstack(made) / weight[:, 1:], 0)
+        return (value.ravel() - y) * weight[:, 0], rounded.astype(shifts.dtype)
 
     dtype = np.result_type(weighed.y, function.program.avals[function.program.outputs[0]].dtype)
     arrays = weighed.y, weighed.weight, np.zeros_like(weighed.weight[:, 1:], dtype), *function.data

@@ -13,6 +13,7 @@ SMOOTH, RINGING = 2.5, 3.3
 STRONG = 0.45  # a correlation that is a sign of a poor fit however few the points
 SIGNAL = 1e-3  # a gain over a constant that chance gives more often than this is in doubt
 FEW_DOF, POOR = 12, 0.1  # on so few points, only an unexplained share this large shows a poor fit
+SPIKE = 6  # times the median gap, which is four standard deviations of normal noise
 FALSE_SIGNAL = 0.01  # the share of pure noise in which a search may find a signal
 RIVAL = 0.25  # of the best minimum's gain: another that gains as much was a chance in its own right
 
@@ -44,6 +45,16 @@ def has_structure(residuals: np.ndarray, points: Any, caution: float = 0) -> np.
         noise = squares / points**0.5
         is_smooth = first > np.minimum(SMOOTH * noise, STRONG * squares) + caution * noise
         return is_smooth | (np.maximum(abs(first), abs(second)) > (RINGING + caution) * noise)
+
+
+def is_spike(y: np.ndarray, order: np.ndarray | None) -> np.ndarray:
+    """Which points lie far from the median of their neighbours, beside how far most points do."""
+    order = np.arange(len(y)) if order is None else order
+    ordered, far = y[order] if np.isrealobj(y) else abs(y[order]), np.zeros(len(y), bool)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(ordered, 2, "reflect"), 5)
+    gaps = abs(ordered - np.median(windows[:, [0, 1, 3, 4]], 1))
+    far[order] = gaps > SPIKE * np.median(gaps)
+    return far
 
 
 def is_suspect(

@@ -12,7 +12,7 @@ from jaxgd.fitting.reading.missing import with_fewer_points
 from jaxgd.fitting.reading.observations import Observations
 from jaxgd.fitting.residuals import least_squares, with_residuals
 from jaxgd.fitting.solve import Solution, solve_if_plain
-from jaxgd.fitting.starts.evidence import Standing, is_better, is_suspect, order_of
+from jaxgd.fitting.starts.evidence import Standing, is_better, is_spike, is_suspect, order_of
 from jaxgd.fitting.starts.magnitudes import PERIODIC, magnitudes_of
 from jaxgd.fitting.starts.search import EQUAL, Found, Search, drawn_entries, feasible
 from jaxgd.problem.least_squares import LeastSquares
@@ -64,7 +64,7 @@ def solve_guessed(
         if not is_suspect(residuals, misfit, total, weighed.points, size, objective.eps):
             return first
 
-    found = _search(problem, model, data, total)
+    found = _search(problem, model, data, total, is_robust)
     second = solved_from(feasible(Stack(objective, {}), found.x)[0])
 
     def is_taken(first: Solution | None) -> bool:
@@ -114,12 +114,19 @@ def _phase(objective: LeastSquares, solution: Solution) -> float:
     )
 
 
-def _search(problem: Problem, model: Model, data: Observations, total: float) -> Found:
+def _search(
+    problem: Problem, model: Model, data: Observations, total: float, is_robust: bool
+) -> Found:
     objective = problem.objective
-    if data.y.size > SEARCHED_POINTS and data.noise.is_independent and data.picked is None:
+    if data.noise.is_independent and data.picked is None:
         # At random, since at even steps a wave would have aliases.
         keep = np.random.default_rng(0).random(data.y.shape) < SEARCHED_POINTS / data.y.size
-        if (fewer := with_fewer_points(model, problem.start, data, keep)) is not None:
+        if is_robust and data.y.ndim == 1:  # least squares would fit the outliers
+            keep &= ~is_spike(data.y, order_of(data.x, data.y.size))
+        if (
+            not keep.all()
+            and (fewer := with_fewer_points(model, problem.start, data, keep)) is not None
+        ):
             sample, predictions = fewer
             residuals = with_residuals(predictions, sample, sample.weighed())
             objective = least_squares(
