@@ -6,6 +6,7 @@ Run it in a new process: a first call is the first of that work there.
 import functools
 import warnings
 
+import jax
 import jax.numpy as jnp
 import lmfit
 import numpy as np
@@ -13,6 +14,7 @@ import pandas as pd
 from iminuit import Minuit, cost
 from odrpack import odr_fit
 from scipy.optimize import curve_fit
+from scipy.special import gammaln
 
 import jaxgd
 from benchmarks.timing import best, once
@@ -41,15 +43,13 @@ def profiles(events):
         return -xp.sum(xp.log(share * peak + (1 - share) * rest))
 
     def ours():
-        from jax.scipy.special import gammaln
-
-        function = functools.partial(minus_log_likelihood, xp=jnp, gammaln=gammaln)
+        function = functools.partial(
+            minus_log_likelihood, xp=jnp, gammaln=jax.scipy.special.gammaln
+        )
         run = jaxgd.minimize(function, start, (sample, logs), bounds=bounds)
         return jaxgd.uncertainty(run).interval(0.682689, profile=True).high
 
     def theirs():
-        from scipy.special import gammaln
-
         minuit = Minuit(lambda p: minus_log_likelihood(p, sample, logs, np, gammaln), start)
         minuit.errordef, minuit.limits = 0.5, bounds
         errors = minuit.migrad().minos().merrors.values()

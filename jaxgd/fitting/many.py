@@ -10,7 +10,7 @@ from jaxgd.descent.progress import Progress
 from jaxgd.descent.request import interrupt, warn
 from jaxgd.fitting.batches.datasets import Datasets, read_datasets
 from jaxgd.fitting.batches.starts import starts_by_label
-from jaxgd.fitting.batches.workload import Workload
+from jaxgd.fitting.batches.workload import UNSEARCHED, Workload
 from jaxgd.fitting.grouped.long_table import LongTable, read_long_table
 from jaxgd.fitting.options import Options, refuse_too_many
 from jaxgd.problem.problem import refuse_tracers
@@ -77,4 +77,6 @@ def fit_many(
             f"{failed.size:,} of {len(fits):,} fits did not converge; see `status` and `message`. "
             f"The first is data set {fits.source.labels[failed[0]]}: {fits.message[failed[0]]}"
         )
+    if unsearched := list(work.remarks.values()).count(UNSEARCHED):
+        warn(f"{unsearched:,} of {len(fits):,} fits may be at a poor minimum.{UNSEARCHED}")
     return fits

@@ -130,9 +130,9 @@ def _at_no_counts(problem: Problem, first: Solution, progress: bool | None) -> S
             return replace(found, message=message, steps=first.steps + found.steps)
     if (means >= 0).all() and first.finding.cause in (Cause.UNKNOWN, Cause.SINGULAR):
         message = (
-            "The likelihood is highest where the model's mean falls to zero in an empty bin, beyond "
-            "which it has no meaning, so there is no minimum that has errors. Give bounds that keep "
-            "the mean positive, such as (0, None) for a background."
+            "The likelihood is highest where the model's mean falls to zero in an empty bin, so "
+            "there is no minimum that has errors. Give bounds that keep the mean positive, such "
+            "as (0, None) for a background."
         )
         return replace(first, message=message)
     return None

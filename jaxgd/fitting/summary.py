@@ -55,7 +55,7 @@ def summarise(
     return Fit(
         **spread.fields(),
         **facts,
-        **ending._replace(message=ending.message + spread.remark())._asdict(),
+        **ending._replace(message=ending.message + spread.remark() * converged)._asdict(),
         converged=converged,
         residuals=residuals,
         scatter=1.0 if is_known else scatter,

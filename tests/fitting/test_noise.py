@@ -120,7 +120,7 @@ def test_a_background_that_no_count_supports_ends_at_zero():
 
     y = np.random.default_rng(6).poisson(peak(T, 30, 0))
     fit = jaxgd.fit(peak, T, y, [20, 1], noise="poisson")
-    assert fit.params == approx([y.sum() / peak(T, 1, 0).sum(), 0])
+    assert fit.params == approx([y.sum() / float(peak(T, 1, 0).sum()), 0])
     assert fit.at_bounds == {"floor": "lower"}
     with pytest.raises(jaxgd.FitError, match="keep the mean positive"):
         jaxgd.fit(lambda t, a, b: a + b * t, [0, 1, 2, 3], [9, 4, 0, 0], [5, 0], noise="poisson")

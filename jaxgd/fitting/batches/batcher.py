@@ -23,6 +23,8 @@ SMALL_WORK = 10**7  # numbers in all the Jacobians; NumPy then ends before a com
 FEEDERS = 4  # threads for an accelerator, so that copies to and from it overlap its work
 # For `Objective.account`: a batch's code beside plain descent's, and one `fit` in turns of it.
 BATCH_WEIGHT, FIT_EVALUATIONS = 5.0, 15
+# Times that: a fit with a search of its own, and one that is traced anew for its length.
+SEARCH_WEIGHT, RETRACE_WEIGHT = 30, 4
 
 
 class Batcher:
@@ -41,10 +43,11 @@ class Batcher:
         work = len(self.bucket.rows) * objective.work * objective.layout.size
         return work < SMALL_WORK and devices.is_one_cpu(self.sharding)
 
-    def repays_batch(self) -> bool:
+    def repays_batch(self, may_search: bool) -> bool:
         """If not, the data sets are so few that it is quicker to fit them one by one."""
         account = self.bucket.objective.account(on_each, BATCH_WEIGHT)
-        evaluations = len(self.bucket.rows) * FIT_EVALUATIONS
+        weight = SEARCH_WEIGHT if may_search else RETRACE_WEIGHT if self.rules.weighing.drops else 1
+        evaluations = len(self.bucket.rows) * FIT_EVALUATIONS * weight
         if account is None or devices.is_mesh(self.sharding) or not account.affordable(evaluations):
             return True
         account.charge(evaluations)

@@ -32,8 +32,13 @@ from jaxgd.runtime import devices
 # Steps. The few fits that need more are gathered, so that they hold up only each other.
 FIRST_LIMIT, SECOND_LIMIT, LAST_LIMIT = 25, 75, 1000
 AT_ONCE = 2**22  # residuals that are held to be looked at
-FEW_BLANK = 8  # data sets without a signal, which may each have the time that a whole `fit` takes
+FEW_CURVED = 8  # data sets, which take less time one by one than tracing the Hessian would
+FEW_BLANK = 2  # data sets without a signal, which may each have the time that a whole `fit` takes
 NO_SIGNAL = 1e-4  # a fit whose gain over a constant is likelier than this by chance shows none
+UNSEARCHED = (
+    " The residuals still hold a signal, and the search for starts had no time left for this data "
+    "set. Give a start, or fit fewer at once."
+)
 BLANK = (
     "The data show no signal beyond noise, and the fit found no minimum that they determine. "
     "Index this data set for a full account."
@@ -76,12 +81,15 @@ class Workload:
 
     def run(self, bar: Progress) -> None:
         for batcher in self.batchers:
-            if batcher.repays_batch():
+            if batcher.repays_batch(self._may_search(batcher)):
                 self._in_batches(batcher, bar)
                 self.is_batched[batcher.bucket.rows] = True
         for finished, row in enumerate(np.flatnonzero(~self.ended), int(self.ended.sum()) + 1):
             self._alone(int(row))
             bar.update(finished)
+
+    def _may_search(self, batcher: Batcher) -> bool:
+        return bool(drawn_entries(batcher.bucket.objective, self.model.guessed))
 
     def _in_batches(self, batcher: Batcher, bar: Progress) -> None:
         rows = batcher.bucket.rows
@@ -90,10 +98,10 @@ class Workload:
             members = members[~self.datasets.has_gaps()[rows]]
         self._step(batcher, self._step(batcher, members, FIRST_LIMIT, bar), SECOND_LIMIT, bar)
         curved = np.flatnonzero((self.clean & self.stopped & ~self.settled)[rows])
-        if len(curved) > FEW_BLANK and not batcher.rules.is_exact:
+        if len(curved) > FEW_CURVED and not batcher.rules.is_exact:
             self.is_exact = True
             self._step(batcher, curved, SECOND_LIMIT, bar)
-        if drawn_entries(batcher.bucket.objective, self.model.guessed):
+        if self._may_search(batcher):
             self._search(batcher, members, bar)
         doubtful = np.flatnonzero((self.clean & ~self.settled)[rows])
         if (
@@ -164,7 +172,10 @@ class Workload:
                 1 + ~self.settled[rows] + 2 * has_structure(residuals, points, 1.5)
             )
         most = min(affordable(bucket.objective, self.model.guessed), np.count_nonzero(ranks))
-        if not (members := np.sort(members[np.argsort(-ranks, kind="stable")[:most]])).size:
+        order = np.argsort(-ranks, kind="stable")
+        unsearched = order[most:][ranks[order[most:]] > 2]
+        self.remarks |= dict.fromkeys(bucket.rows[members[unsearched]].tolist(), UNSEARCHED)
+        if not (members := np.sort(members[order[:most]])).size:
             return
         rows, (stack, weighed, totals) = bucket.rows[members], bucket.stack(members)
         found = Search(stack, self.starts[rows], self.model.guessed, totals).run()
