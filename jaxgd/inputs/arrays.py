@@ -1,7 +1,9 @@
 """Numbers as users hold them (lists, pandas, polars, masked arrays), as plain arrays."""
 
+import itertools
 import math
 import numbers
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +48,11 @@ def to_array(value: Any, name: str, masked_as_nan: bool = False) -> Array:
     if type(value) is np.ndarray and value.dtype == default_float():
         return value
     if not isinstance(value, jax.Array):
+        if hasattr(value, "todense"):
+            raise InputTypeError(
+                f"{name} is a sparse matrix, and must be dense here. Pass its .todense(), or write "
+                "the cost for jaxgd.minimize, which keeps it sparse."
+            )
         try:
             value = np.asarray(value)
         except ValueError as error:
@@ -150,6 +157,25 @@ def refuse_misaligned(named: dict[str, Any]) -> None:
             raise misaligned(other_name, other, name, index)
 
 
+def refuse_misaligned_attributes(named: dict[str, Any]) -> None:
+    """For series that objects of the user's hold, which get no stand-ins to follow their labels.
+
+    Sets of rows that share no label, as for training and testing, are taken never to meet.
+    """
+    held = {
+        f"{name}.{key}": part
+        for name, value in named.items()
+        if not callable(value) and not isinstance(value, jax.Array | types.ModuleType)
+        if not hasattr(value, "index")
+        for key, part in getattr(value, "__dict__", {}).items()
+        if hasattr(part, "index")
+    }
+    pairs = itertools.product(_indexes(held), _indexes(named | held)) if held else ()
+    for (name, index), (other_name, other) in pairs:
+        if len(index) == len(other) and not index.equals(other) and index.isin(other).any():
+            raise misaligned(name, index, other_name, other)
+
+
 def misaligned(name: str, index: Any, other_name: str, other: Any, where: str = "") -> InputError:
     is_shuffled = index.isin(other).all()
     how = "the same row labels in different orders" if is_shuffled else "different row labels"
@@ -170,8 +196,8 @@ def _indexes(named: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def first_not_finite(array: Array) -> tuple[int, ...] | None:
-    """The index of the first NaN or infinity, if there is one."""
-    if not jnp.issubdtype(array.dtype, jnp.floating):
+    """The index of the first NaN or infinity. A sparse matrix is checked when it is used."""
+    if not jnp.issubdtype(array.dtype, jnp.floating) or hasattr(array, "todense"):
         return None
     xp = namespace(array)
     finite = xp.isfinite(array)

@@ -12,7 +12,13 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError, InputTypeError
-from jaxgd.inputs.arrays import Array, in_jax_dtype, to_array
+from jaxgd.inputs.arrays import (
+    Array,
+    default_float,
+    in_jax_dtype,
+    refuse_misaligned_attributes,
+    to_array,
+)
 from jaxgd.inputs.frames import library_of
 from jaxgd.inputs.sparse import is_sparse
 from jaxgd.inputs.stand_in import Sources
@@ -125,7 +131,8 @@ def read_arguments(args: Sequence[Any], names: Sequence[str]) -> Arguments:
         treedefs.append(treedef)
     for i, (name, leaf) in enumerate(zip(leaf_names, leaves)):
         if type(leaf) is float:  # weakly typed, so that float32 work stays float32
-            arrays[i] = leaf
+            if default_float() == np.float64:  # or it would be rounded on entry
+                arrays[i] = leaf
         elif _is_foreign(leaf):
             _refuse_empty(leaf.shape, name)
         elif isinstance(leaf, complex) or _is_array_like(leaf):
@@ -136,6 +143,8 @@ def read_arguments(args: Sequence[Any], names: Sequence[str]) -> Arguments:
                 if np.iscomplexobj(leaf):
                     raise
                 unread.append(error)  # text or dates, which the cost may know what to do with
+    if len(arrays) < len(leaves):
+        refuse_misaligned_attributes(dict(zip(leaf_names, leaves)))
     traced = tuple(arrays), tuple(arrays.values())
     return Arguments(tuple(leaves), tuple(leaf_names), tuple(treedefs), *traced, tuple(unread))
 

@@ -36,9 +36,10 @@ def in_users_terms(error: Exception, arguments: Arguments, role: str) -> Excepti
             f"The {role} combines a parameter with a pandas or polars object{where}, which JAX "
             "cannot trace. Pass that data as an argument, or use its .to_numpy()."
         )
-    if any(Path(file).parts[-3:-1] == ("scipy", "sparse") for file in files):
+    in_scipy_sparse = any(Path(file).parts[-3:-1] == ("scipy", "sparse") for file in files)
+    if in_scipy_sparse or (isinstance(error, TypeError) and ".sparse." in text):
         return CostError(
-            f"The {role} uses a SciPy sparse matrix in a way that JAX cannot trace{where}. "
+            f"The {role} uses a sparse matrix in a way that JAX cannot trace{where}. "
             f"Pass the matrix in args=, and multiply it with @. {text}"
         )
     if is_about_tracing(error):

@@ -1,6 +1,7 @@
 """Expected values come from calling the same cost on the library's own objects."""
 
 import collections
+import types
 
 import jax
 import jax.numpy as jnp
@@ -184,3 +185,13 @@ def test_numpys_other_kinds_of_array_keep_their_meaning_or_are_refused():
     assert value(lambda w, m: jnp.sum(2.0 * m @ w), [1, 1], matrix) == 20
     with pytest.raises(jaxgd.InputError, match=r"np\.matrix.*write @"):
         value(lambda w, m: jnp.sum(m * w), np.ones((2, 1)), matrix)
+
+
+def test_rows_that_an_object_holds_are_not_paired_against_their_labels():
+    def product(p, d):
+        return p * jnp.asarray(d.x) @ jnp.asarray(d.y)
+
+    x = pd.Series([1.0, 2.0])
+    with pytest.raises(jaxgd.InputError, match=r"arg0\.x and arg0\.y .* different orders"):
+        value(product, 1.0, types.SimpleNamespace(x=x, y=x[::-1]))
+    assert value(product, 1.0, types.SimpleNamespace(x=x, y=x, test=x.set_axis([2, 3]))) == 5
