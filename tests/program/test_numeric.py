@@ -104,6 +104,32 @@ def test_the_function_is_never_called_outside_the_bounds(derived, either_way):
     assert (np.max(points, 0) <= [5, 5, 4]).all()
 
 
+def test_bounds_follow_a_parameter_into_a_loop():
+    rates = []
+    decay = numeric(lambda u, rate: rates.append(rate) or u * np.exp(-rate))
+
+    def model(t, rate):
+        return jax.lax.scan(lambda u, _: (decay(u, rate / 2), u), 1.0, t)[1]
+
+    t = np.arange(5.0)
+    fit = jaxgd.fit(model, t, np.exp(-t), {"rate": 0.8}, bounds={"rate": (0.5, 1)})
+    assert fit.params["rate"] == 1
+    assert 0.25 <= min(rates) <= max(rates) <= 0.5
+
+
+def test_grids_errors_and_checks_take_it():
+    @numeric
+    def minus_log_likelihood(p, waits):
+        return np.sum(np.log(p["mean"]) + waits / p["mean"])
+
+    waits = np.arange(1.0, 10)
+    best = jaxgd.grid_search(minus_log_likelihood, {"mean": range(1, 9)}, (waits,))
+    run = jaxgd.minimize(minus_log_likelihood, best, (waits,))
+    assert "finite differences" in run.message
+    assert jaxgd.uncertainty(run).stderr["mean"] == approx(5 / 3, rel=1e-5)  # mean / √n
+    assert jaxgd.check_gradient(optimize.rosen, [0.3, 0.4], gradient=optimize.rosen_der).ok
+
+
 def test_a_whole_cost_gets_its_data_as_it_was_given_and_sees_changed_globals():
     scale = [1]
 

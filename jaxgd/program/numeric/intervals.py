@@ -1,14 +1,16 @@
 """Carries the bounds on the parameters to the arguments of `numeric`, by interval arithmetic."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxgd.inputs.arrays import Array
 from jaxgd.inputs.layout import Layout
 from jaxgd.program.numeric import primitive
-from jaxgd.program.program import Op, Traced
+from jaxgd.program.program import Op, Program, Traced, nested, scan_parts
 from jaxgd.program.retrace import at_line_of, retraced
 
 Interval = tuple[Array, Array]
@@ -26,37 +28,67 @@ RISING = {
 def within_bounds(function: Traced, layout: Layout, low: Array, high: Array) -> Traced:
     """The same function, whose finite differences keep to what the bounds allow each argument."""
     program = function.program
-    if not any(op.name == primitive.NAME for op in program.ops):
+    if primitive.NAME not in program.names:
         return function
-    varying = program.downstream(program.inputs[: len(layout.shapes)])
 
     def bounded(*inputs: Array) -> list[Array]:
-        values = program.slots(inputs[:-2])
         known = dict(zip(program.inputs, zip(*map(layout.leaves, inputs[-2:]))))
-
-        def interval(slot: int) -> Interval:
-            if slot in varying and program.avals[slot].dtype.kind == "f":
-                unknown = (jnp.full_like(values[slot], end) for end in (-jnp.inf, jnp.inf))
-                return known.get(slot) or tuple(unknown)
-            return values[slot], values[slot]
-
-        for op in program.ops:
-            operands = [values[slot] for slot in op.inputs]
-            if op.name == primitive.NAME:
-                count = len(op.params["call"].shapes)
-                for i, slot in enumerate(op.inputs[:count]):
-                    if slot in known:
-                        operands[count + i], operands[2 * count + i] = known[slot]
-            elif not known.keys().isdisjoint(op.inputs) and _is_on_floats(op, program, varying):
-                known.update(zip(op.outputs, _of(op, list(map(interval, op.inputs)))))
-            with at_line_of(op):
-                values.update(zip(op.outputs, op(*operands)))
-        return [values[slot] for slot in program.outputs]
+        return _run(program, inputs[:-2], program.inputs[: len(layout.shapes)], known)
 
     return retraced(function, bounded, low, high)
 
 
-def _is_on_floats(op: Op, program: Any, varying: set[int]) -> bool:
+def _run(
+    program: Program, inputs: Sequence[Array], moving: Sequence[int], known: dict[int, Interval]
+) -> list[Array]:
+    """The outputs. The inputs `moving` depend on the parameters, some within `known` intervals."""
+    values, varying = program.slots(inputs), program.downstream(moving)
+
+    def interval(slot: int) -> Interval:
+        if slot in varying and program.avals[slot].dtype.kind == "f":
+            everywhere = functools.partial(jnp.full_like, values[slot])
+            return known.get(slot) or (everywhere(-jnp.inf), everywhere(jnp.inf))
+        return values[slot], values[slot]
+
+    for op in program.ops:
+        operands, call = [values[slot] for slot in op.inputs], op.__call__
+        if op.name == primitive.NAME:
+            count = len(op.params["call"].shapes)
+            for i, slot in enumerate(op.inputs[:count]):
+                if slot in known:
+                    operands[count + i], operands[2 * count + i] = known[slot]
+        elif op.name == "scan" and primitive.NAME in next(nested(op)).names:
+            call = functools.partial(_scan, op, program, varying, known)
+        elif not known.keys().isdisjoint(op.inputs) and _is_on_floats(op, program, varying):
+            known.update(zip(op.outputs, _of(op, list(map(interval, op.inputs)))))
+        with at_line_of(op):
+            values.update(zip(op.outputs, call(*operands)))
+    return [values[slot] for slot in program.outputs]
+
+
+def _scan(
+    op: Op, program: Program, varying: set[int], known: dict[int, Interval], *inputs: Array
+) -> list[Array]:
+    """Intervals go into the body with what it reads. Nothing is known of what it carries."""
+    (body,), (first, count) = nested(op), scan_parts(op, program)
+    slots, last = list(zip(op.inputs, body.inputs)), first + count
+    moving = [inner for outer, inner in slots if outer in varying] + list(body.inputs[first:last])
+    fixed, sliced = (
+        {inner: known[outer] for outer, inner in part if outer in known}
+        for part in (slots[:first], slots[last:])
+    )
+
+    def turn(carry: list[Array], xs: Any) -> tuple[list[Array], list[Array]]:
+        given = [*inputs[:first], *carry, *xs[0], *body.constants]
+        results = _run(body, given, moving, fixed | xs[1])
+        return results[:count], results[count:]
+
+    settings = {name: op.params[name] for name in ("length", "reverse")}
+    carry, ys = lax.scan(turn, list(inputs[first:last]), (inputs[last:], sliced), **settings)
+    return [*carry, *ys]
+
+
+def _is_on_floats(op: Op, program: Program, varying: set[int]) -> bool:
     slots = (*op.outputs, *varying.intersection(op.inputs))
     return all(getattr(program.avals[slot].dtype, "kind", "") == "f" for slot in slots)
 
