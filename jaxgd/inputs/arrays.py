@@ -85,7 +85,7 @@ def in_jax_dtype(array: Array, name: str) -> Array:
     if not isinstance(array, np.ndarray) or array.dtype.itemsize <= default_float().itemsize:
         return array
     narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-    return narrow if array.dtype.kind == "f" or (narrow == array).all() else to_floats(array, name)
+    return narrow if array.dtype.kind in "fc" or (narrow == array).all() else to_floats(array, name)
 
 
 def refuse_lost_digits(array: Array, name: str) -> None:

@@ -70,6 +70,8 @@ def holds_numbers(series: Any) -> bool:
 def numbers_of(value: Any, name: str) -> tuple[np.ndarray, list[Any]] | None:
     """A series as a vector, or a frame's numeric columns as a matrix, with the names of those."""
     if not is_table(value):
+        if getattr(value.dtype, "kind", "") == "c":  # as from `1j * frequency`
+            return value.to_numpy(), []
         return (to_array(value.to_numpy(), name), []) if holds_numbers(value) else None
     kinds = set(value.dtypes)
     if kinds and all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds):

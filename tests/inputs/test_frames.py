@@ -195,3 +195,10 @@ def test_rows_that_an_object_holds_are_not_paired_against_their_labels():
     with pytest.raises(jaxgd.InputError, match=r"arg0\.x and arg0\.y .* different orders"):
         value(product, 1.0, types.SimpleNamespace(x=x, y=x[::-1]))
     assert value(product, 1.0, types.SimpleNamespace(x=x, y=x, test=x.set_axis([2, 3]))) == 5
+
+
+def test_a_series_may_become_complex_on_the_way():
+    def gain(p, w):
+        return jnp.sum(jnp.abs(1 / (1 + 1j * w * p)))
+
+    assert value(gain, 0.5, pd.Series([1.5, 0])) == approx(0.8 + 1)
