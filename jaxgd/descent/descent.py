@@ -145,7 +145,8 @@ class Descent:
             objective = self.stepped if method.adaptive else None
             state = run_compiled(loop.init, objective, method, x, sharding=sharding)
         self.run_state.position = Position(state, self.steps)
-        if method.name not in self.run_state.methods[-1:]:
+        is_passed_over = self.run_state.stage > 0 and bool(state.done)
+        if method.name not in self.run_state.methods[-1:] and not is_passed_over:
             self.run_state.methods.append(method.name)
 
     def allowance(self) -> int:

@@ -1,6 +1,7 @@
 """Newton's method in a trust region: x <- x - length * (H + shift)⁻¹ gradient."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.conjugate_gradients import Product
 from jaxgd.methods.contract import Method, State
 from jaxgd.methods.line_search import without
 from jaxgd.methods.linear import (
@@ -32,7 +34,7 @@ from jaxgd.methods.trust_region import (
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import either, once_if, while_loop
 
-__all__ = ["Memory", "Newton", "advance", "dense_model", "model_of", "newton"]
+__all__ = ["Memory", "Newton", "Scaled", "advance", "model_of", "newton", "within_radius"]
 
 SHORT, LONG = 0.8, 1.2  # shares of the radius between which a step counts as reaching it
 MAX_SHIFTS = 40  # to try for one step; a handful is usual
@@ -89,15 +91,33 @@ class _Search(NamedTuple):
 def _solve(
     hessian: Array, scales: Array, eps: float, gradient: Array, held: Array, region: Region
 ) -> Proposal:
-    """Moré and Sorensen's search for the shift at which the step just reaches the radius."""
-    xp, number, radius = namespace(gradient), gradient.dtype.type, region.radius
     matrix, unit = unit_diagonal(hessian, scales, held)
-    matrix, b = plus_diagonal(matrix, least_shift(len(unit), eps)), -gradient * unit
-    weights = region.weights * unit * unit
+    matrix = plus_diagonal(matrix, least_shift(len(unit), eps))
+
+    def factor(addend: Array) -> tuple[Product, Array]:
+        return cholesky(plus_diagonal(matrix, addend))
+
+    scaled = Scaled(unit, functools.partial(times, matrix), factor, abs(matrix).sum(1).max())
+    return within_radius(scaled, eps, gradient, region)
+
+
+class Scaled(NamedTuple):
+    """A Hessian in the `unit`s in which its diagonal is 1. A held entry's unit is zero."""
+
+    unit: Array
+    times: Product
+    factor: Callable[[Array], tuple[Product, Array]]  # as `cholesky`, with more on the diagonal
+    norm: Array  # its largest absolute row sum
+
+
+def within_radius(matrix: Scaled, eps: float, gradient: Array, region: Region) -> Proposal:
+    """Moré and Sorensen's search for the shift at which the step just reaches the radius."""
+    xp, number, radius, unit = namespace(gradient), gradient.dtype.type, region.radius, matrix.unit
+    b, weights = -gradient * unit, region.weights * unit * unit
 
     def attempt(search: _Search) -> _Search:
         shift, low, high, best, tries = search
-        solve, definite = cholesky(plus_diagonal(matrix, shift * weights))
+        solve, definite = matrix.factor(shift * weights)
         step = solve(b)
         length = inner(weights * step, step) ** 0.5
         fits = definite & ((length <= LONG * radius) | (region.is_open & (shift == 0)))
@@ -113,7 +133,7 @@ def _solve(
         shift = either((low < guess) & (guess < high), guess, between)
         return _Search(shift, low, high, best, either(found, np.int32(MAX_SHIFTS), tries + 1))
 
-    enough = inner(b, b) ** 0.5 / radius + abs(matrix).sum(1).max()  # by Gershgorin's theorem
+    enough = inner(b, b) ** 0.5 / radius + matrix.norm  # by Gershgorin's theorem
     start = _Search(number(0), number(0), enough, b * 0, np.int32(0))
     _, _, shift, step, _ = while_loop(lambda search: search.tries < MAX_SHIFTS, attempt, start)
     spare = radius - inner(weights * step, step) ** 0.5
@@ -121,10 +141,10 @@ def _solve(
 
     def off_the_ridge(step: Array) -> Array:
         """Two inverse iterations lean a vector to the most negative curvature."""
-        solve, _ = cholesky(plus_diagonal(matrix, shift * weights))
+        solve, _ = matrix.factor(shift * weights)
         way = solve(weights * solve(weights * generic(b)))
         way = way / inner(weights * way, way) ** 0.5
-        curves_down = inner(way, times(matrix, way)) < -(eps**0.5) * inner(way, way)
+        curves_down = inner(way, matrix.times(way)) < -(eps**0.5) * inner(way, way)
         return either(curves_down, step + way * either(inner(b, way) < 0, -spare, spare), step)
 
     # On a ridge of symmetry the gradient leads to the saddle and never off it.

@@ -7,6 +7,7 @@ import numpy as np
 from jaxgd.errors import InputError, InputTypeError
 from jaxgd.inputs.arrays import Array
 from jaxgd.methods.augmented_lagrangian import AugmentedLagrangian
+from jaxgd.methods.banded_newton import BandedNewton
 from jaxgd.methods.barzilai_borwein import BarzilaiBorwein
 from jaxgd.methods.bfgs import BFGS, BFGSFromHessian
 from jaxgd.methods.contract import Method
@@ -59,7 +60,8 @@ def _general_plan(objective: Objective) -> list[Stage]:
         if traits.kinked:
             return plan(limited)
         # L-BFGS crawls where the cost is ill-conditioned, and Newton where it is far from convex.
-        return [Stage(limited, 500), Stage(TruncatedNewton(), 200), *plan(limited)]
+        newton = [Stage(BandedNewton(), 200), Stage(TruncatedNewton(), 200)]
+        return [Stage(limited, 500), *newton, *plan(limited)]
     if not traits.kinked:
         is_cheap = size <= MAX_NEWTON_PARAMETERS and size * traits.work <= CHEAP_HESSIAN
         if not is_cheap and size > SEVERAL and traits.work >= size**2 and objective.bounds is None:
@@ -104,11 +106,12 @@ def constrained_plan(
     return [*stages, Stage(Restoration(secant if parts[1].kinked else newton), 100), again]
 
 
-def plan_for(objective: Objective, method: Any, x: Array) -> list[Stage]:
+def plan_for(objective: Objective, method: Any, x: Array, traceable: bool = False) -> list[Stage]:
     """The plan for a checked `method` argument."""
     if objective.constraints is not None:
-        return constrained_plan(objective, inner=method)
-    return default_plan(objective) if method is None else plan(bind(method, objective, x))
+        return constrained_plan(objective, traceable, method)
+    stages = default_plan(objective) if method is None else plan(bind(method, objective, x))
+    return [stage for stage in stages if stage.method.compiles or not traceable]
 
 
 def plan(method: Method) -> list[Stage]:

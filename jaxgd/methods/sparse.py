@@ -24,21 +24,23 @@ def in_batches(products: Products, row: Callable[[int], np.ndarray], count: int)
 
 
 def probed(
-    times: Products | None, transposed_times: Products, shape: tuple[int, int], dtype: np.dtype
+    times: Products | None,
+    transposed_times: Products | None,
+    shape: tuple[int, int],
+    dtype: np.dtype,
 ) -> Any:
     """The matrix in compressed rows, from far fewer products than it has rows or columns.
 
     One product sums every p-th column. If a row has a single entry among those, a second product
     that is weighted by position tells where it lies. Rows with no such luck for any p are read
-    one by one.
+    one by one, or give None if there are no `transposed_times`.
     """
-    from scipy import sparse
-
     (count, size), random = shape, np.random.default_rng(0)
     weights, positions = random.uniform(1, 2, size).astype(dtype), np.arange(size)
-    unread, found = np.ones(count, bool), []
+    unread = np.ones(count, bool)
+    found: list[tuple[np.ndarray, ...]] = []
     for period in PERIODS if times else ():
-        if unread.sum() <= max(2 * period, BATCH):
+        if unread.sum() <= (max(2 * period, BATCH) if transposed_times else 0):
             break
         turns = (positions // period + 1).astype(dtype)
 
@@ -50,13 +52,15 @@ def probed(
         plain, ratios = images[::2], images[1::2] / np.where(images[::2] == 0, 1, images[::2])
         whole = np.rint(ratios)
         columns = (whole - 1) * period + np.arange(period)[:, None]
-        is_single = abs(ratios - whole) <= np.finfo(dtype).eps ** 0.7 * abs(whole)
+        is_single = abs(ratios - whole) <= np.finfo(dtype).eps ** 0.5 * abs(whole)
         is_read = unread & ((is_single & (columns >= 0) & (columns < size)) | (plain == 0)).all(0)
         classes, rows = np.nonzero((plain != 0) & is_read)
         at = columns[classes, rows].astype(int)
         found.append((plain[classes, rows] / weights[at], rows, at))
         unread &= ~is_read
     rest, done, entries = np.flatnonzero(unread), 0, 0
+    if transposed_times is None:
+        return None if len(rest) else _assembled(found, shape)
     for block in in_batches(transposed_times, lambda i: np.arange(count) == rest[i], len(rest)):
         rows, at = np.nonzero(block)
         found.append((block[rows, at], rest[done + rows], at))
@@ -67,6 +71,12 @@ def probed(
                 "zero, which is the limit. Use fewer constraints, or ones that each read few "
                 "parameters."
             )
+    return _assembled(found, shape)
+
+
+def _assembled(found: list[tuple[np.ndarray, ...]], shape: tuple[int, int]) -> Any:
+    from scipy import sparse
+
     values, rows, at = map(np.concatenate, zip(*found))
     return sparse.csr_array((values.astype(float), (rows, at)), shape)
 

@@ -51,12 +51,29 @@ def test_a_rate_is_not_stranded_on_a_plateau(name):
     assert run.cost == approx(float(cost(data.params)))
 
 
-def test_a_long_chain_of_springs_is_solved_by_products_with_the_hessian():
-    """Its condition number is 4e6. By hand, the minimum is a straight line."""
+@pytest.mark.parametrize(("pull", "method"), [(0, "banded Newton"), (1, "truncated Newton")])
+def test_a_long_chain_of_springs_is_solved_by_products_with_the_hessian(pull, method):
+    """Its condition number is 4e6. By hand, the minimum is a straight line with a mean of 1.5.
 
-    def energy(p):
-        return jnp.sum(jnp.diff(p, prepend=1.0, append=2.0) ** 2)
+    A pull on that mean couples every pair, so that the Hessian is no band.
+    """
 
-    run = jaxgd.minimize(energy, np.zeros(3000))
-    assert (run.converged, run.method) == (True, "L-BFGS, then truncated Newton")
+    def energy(p, pull):
+        return jnp.sum(jnp.diff(p, prepend=1.0, append=2.0) ** 2) + pull * (p.mean() - 1.5) ** 2
+
+    run = jaxgd.minimize(energy, np.zeros(3000), (float(pull),))
+    assert (run.converged, run.method) == (True, f"L-BFGS, then {method}")
     assert run.params == approx(np.linspace(1, 2, 3002)[1:-1], rel=1e-5)
+
+
+def test_a_band_that_is_not_convex_and_in_no_order():
+    """CUTEst's CURLY family, shuffled. Each sum q ends at the lower root of 4 q³ - 40 q - 0.1."""
+    order = np.random.default_rng(0).permutation(size := 2100)
+
+    def cost(x):
+        sums = jnp.convolve(x[order], np.ones(3))[2:]
+        return jnp.sum(sums**4 - 20 * sums**2 - 0.1 * sums)
+
+    run, root = jaxgd.minimize(cost, np.full(size, 1e-3)), np.roots([4, 0, -40, -0.1]).max()
+    assert run.converged
+    assert run.cost == approx(size * (root**4 - 20 * root**2 - 0.1 * root))
