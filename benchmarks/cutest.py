@@ -138,8 +138,8 @@ def violation(case, x):
     return max(equal, -np.min(jax.jit(case.inequalities)(x)) if case.inequalities else 0, 0)
 
 
-def slsqp(case, start, **options):
-    """SciPy's SLSQP, on jitted derivatives."""
+def slsqp_solver(case):
+    """SciPy's SLSQP as a function of its options, on derivatives that are jitted once."""
 
     def with_jacobian(function):
         value, jacobian = jax.jit(function), jax.jit(jax.jacobian(function))
@@ -147,13 +147,14 @@ def slsqp(case, start, **options):
 
     sides = (("eq", case.equalities), ("ineq", case.inequalities))
     both = jax.jit(jax.value_and_grad(case.cost))
-    return scipy.optimize.minimize(
+    constraints = [{"type": kind, **with_jacobian(f)} for kind, f in sides if f]
+    return lambda **options: scipy.optimize.minimize(
         lambda x: tuple(np.array(part) for part in both(x)),
-        start,
+        case.start,
         jac=True,
         method="SLSQP",
         bounds=case.bounds and scipy.optimize.Bounds(*case.bounds),
-        constraints=[{"type": kind, **with_jacobian(f)} for kind, f in sides if f],
+        constraints=constraints,
         options=options,
     )
 
@@ -170,7 +171,7 @@ def judge_constrained(case, run):
     reach = 0.01 * (np.abs(run.params) + 1)
     low, high = case.bounds or (-np.inf, np.inf)
     box = np.maximum(low, run.params - reach), np.minimum(high, run.params + reach)
-    polished = slsqp(case._replace(bounds=box), run.params, ftol=1e-14)
+    polished = slsqp_solver(case._replace(bounds=box, start=run.params))(ftol=1e-14)
     is_lower = polished.fun < run.cost - slack and violation(case, polished.x) <= VIOLATION / 100
     return Outcome(True, False, bool(is_lower))
 
@@ -187,7 +188,7 @@ def by_jaxgd(case, seconds):
 
 def by_slsqp(case, seconds):
     began = time.perf_counter()
-    found = slsqp(case, case.start, maxiter=1000)
+    found = slsqp_solver(case)(maxiter=1000)
     taken = time.perf_counter() - began
     run = types.SimpleNamespace(converged=found.success, params=found.x, cost=found.fun)
     return Row(case.start.size, taken, judge_constrained(case, run), f"SLSQP: {found.message}")
