@@ -27,8 +27,9 @@ def portfolio(size):
         return (0.02 - jnp.sum((factors @ w) ** 2) - own @ w**2)[None]
 
     box, name = (np.zeros(size), np.ones(size)), f"Portfolio of {size:,} assets"
+    sides = lambda w: w.sum()[None] - 1, spare_risk
     return Case(
-        name, None, lambda w: -mean @ w, start, box, lambda w: w.sum()[None] - 1, spare_risk
+        name, None, lambda w: -mean @ w, start, box, *sides
     )
 
 

@@ -103,9 +103,7 @@ def _eagerly(objective: Objective, method: Any, x: Array, steps: Any) -> Outcome
 
 
 def _compiled(objective: Objective, method: Any, x: Array, steps: Any, wants_best: bool) -> Outcome:
-    plan, fast = plans.plan_for(objective, method, x), objective
-    if objective.constraints is not None:
-        plan = plans.constrained_plan(objective, traceable=True, inner=method)
+    plan, fast = plans.plan_for(objective, method, x, traceable=True), objective
     if not (is_mesh(objective.sharding) or isinstance(plan[0].method, OWN_OBJECTIVES)):
         fast = accelerate(objective)
     quicker = None if fast is objective else replace(fast, sharding=None)
