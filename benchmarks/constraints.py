@@ -28,9 +28,7 @@ def portfolio(size):
 
     box, name = (np.zeros(size), np.ones(size)), f"Portfolio of {size:,} assets"
     sides = lambda w: w.sum()[None] - 1, spare_risk
-    return Case(
-        name, None, lambda w: -mean @ w, start, box, *sides
-    )
+    return Case(name, None, lambda w: -mean @ w, start, box, *sides)
 
 
 def oscillator(steps):

@@ -32,7 +32,7 @@ from jaxgd.verdict.verdict import Finding, Kind
 BLOWN_UP = 1e10  # times the scale of the cost so far; no oscillation comes back from that high
 REVIEW_RATIO = 1.5  # from one review to the next, so a run overshoots convergence by at most half
 ADAPTIVE_WEIGHT = 9  # a step with a line search and a solve, beside one of plain descent
-WIDE_HESSIAN = 2**18  # numbers in an array; the reference's Hessian would then not fit the cache
+WIDE_HESSIAN = 2**18  # numbers in an array of the reference's Hessian, too many for the cache
 WAKE_BY = 10_000  # steps; longer than the usual warm-up
 
 
@@ -60,7 +60,8 @@ class Descent:
         auxiliary: Auxiliary | None = None,
     ) -> None:
         self.judged, self.stepped, self.plan, self._rules = judged, stepped, plan, rules
-        if isinstance(stepped, Objective) and stepped.width < judged.width > WIDE_HESSIAN:
+        is_wide = judged.width * judged.layout.size > WIDE_HESSIAN
+        if is_wide and isinstance(stepped, Objective) and stepped.width < judged.width:
             self.judged = replace(judged, for_hessian=stepped.evaluator)
         self.draws = Draws(stepped, seed) if isinstance(stepped, Stochastic) else None
         self.target = None if steps is None else run_state.position.steps + steps
