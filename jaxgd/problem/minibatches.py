@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from jaxgd.errors import InputError
-from jaxgd.inputs.arrays import Array
+from jaxgd.errors import InputError, NotFiniteError
+from jaxgd.inputs.arrays import Array, first_not_finite
 from jaxgd.problem.objective import Objective
 from jaxgd.problem.problem import Problem
 from jaxgd.program.batches.sampling import linear_sums, on_a_batch, row_sums
@@ -19,12 +19,16 @@ from jaxgd.runtime import devices
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Minibatches:
-    """`objective` estimates the cost from `size` of the `rows`, named at `position` in its data."""
+    """`objective` estimates the cost from `size` of the `rows`, named at `position` in its data.
+
+    `unread` are the positions of the arguments that the cost does not read, such as a test set.
+    """
 
     objective: Objective
     position: int = jax.tree.static()
     rows: int = jax.tree.static()
     size: int = jax.tree.static()
+    unread: tuple[int, ...] = jax.tree.static()
 
     def on(self, indices: Array) -> Objective:
         return self.objective.with_data({self.position: indices})
@@ -34,7 +38,11 @@ class Minibatches:
 
         Its means over the rows become the batch's, and its sums are scaled up to all rows.
         """
-        sums = row_sums(function.program, len(self.objective.layout.shapes), self.rows)
+        program, leaves = function.program, len(self.objective.layout.shapes)
+        unread = {program.inputs[leaves + i] for i in self.unread}
+        by_rows = {s for s in program.inputs[leaves:] if program.avals[s].shape[:1] == (self.rows,)}
+        held_out = program.downstream(unread) - program.downstream(by_rows - unread)
+        sums = [s for s in row_sums(program, leaves, self.rows) if s.op.outputs[0] not in held_out]
         batch = on_a_batch(function, sums, self.rows, self.size, key_position)
         return replace(self, objective=_on(self.objective, batch), position=len(function.data))
 
@@ -54,7 +62,24 @@ def in_batches(problem: Problem, size: int, key_position: int | None = None) -> 
     size = min(size, rows)
     sums = linear_sums(whole.function.program, sums)
     batch = on_a_batch(whole.function, sums, rows, size, key_position)
-    return Minibatches(_on(whole, batch), len(whole.function.data), rows, size)
+    _refuse_not_finite(problem)
+    program = whole.function.program
+    read = {slot for op in program.ops for slot in op.inputs}
+    slots = program.inputs[len(whole.layout.shapes) :][: len(arguments.arrays)]
+    unread = tuple(i for i, slot in enumerate(slots) if slot not in read)
+    return Minibatches(_on(whole, batch), len(whole.function.data), rows, size, unread)
+
+
+def _refuse_not_finite(problem: Problem) -> None:
+    """A missing value would spoil only the batch that holds it, perhaps many steps on."""
+    for name, array in zip(problem.trace.data_names, problem.trace.function.data):
+        if np.ndim(array) and (where := first_not_finite(array)):
+            if all(np.isfinite(a).all() for a in problem.objective.value_and_grad(problem.start)):
+                return
+            raise NotFiniteError(
+                f"At the start, the cost or its gradient is not finite: {name} has {array[where]} "
+                f"in row {where[0]}. Drop or fill the missing values."
+            )
 
 
 def _on(objective: Objective, function: Traced) -> Objective:

@@ -164,8 +164,8 @@ def test_the_batches_of_an_epoch_average_to_the_whole_cost(seed):
     problem = build_problem(case.cost, case.start, case.data)
     try:
         batches = in_batches(problem, 2)
-    except jaxgd.InputError:
-        return  # it is no sum over the rows
+    except (jaxgd.InputError, jaxgd.NotFiniteError):
+        return  # it is no sum over the rows, or its data makes it NaN
     epoch = np.random.default_rng(seed).permutation(batches.rows).astype(np.int32)
     with np.errstate(invalid="ignore"):
         each = [batches.on(rows).value_and_grad(problem.start) for rows in epoch.reshape(-1, 2)]

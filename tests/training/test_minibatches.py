@@ -154,6 +154,21 @@ def test_another_function_is_taken_on_the_same_batches():
     assert batches.of(other).on(rows).value(W) == approx(np.mean(X[rows] @ W > 0))
 
 
+def test_a_validation_set_is_whole_even_if_it_is_as_long_as_the_rows():
+    def cost(w, x, held_out):
+        return jnp.sum((x @ w) ** 2), jnp.sum((held_out @ w) ** 2)
+
+    options = {"method": jaxgd.gradient_descent(1e-3), "steps": 1, "batch_size": SIZE}
+    run = jaxgd.minimize(cost, W, (X, X + 1), has_aux=True, **options)
+    assert run.history.aux == approx([np.sum(((X + 1) @ W) ** 2)])
+
+
+def test_a_missing_value_is_found_before_any_batch_holds_it():
+    y = np.where(np.arange(N) == 20, np.nan, Y)
+    with pytest.raises(jaxgd.NotFiniteError, match="y has nan in row 20"):
+        jaxgd.minimize(lambda w, x, y: jnp.sum((x @ w - y) ** 2), W, (X, y), batch_size=1, steps=1)
+
+
 THIN = rng.normal(size=(N, 30)) * (rng.random((N, 30)) < np.linspace(0, 0.9, N)[:, None])
 SPARSE = [
     *(sparse.csr_array, sparse.csc_matrix, sparse.coo_array, sparse.lil_matrix),
