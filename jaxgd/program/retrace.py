@@ -12,6 +12,12 @@ from jax.extend import source_info_util
 from jaxgd.program.program import Op, Traced, trace, upstream, usual_promotion
 from jaxgd.runtime.run import run
 
+# These only move entries about, so what holds of their inputs' entries holds of their outputs'.
+MOVING = {
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "rev", "pad"),
+    *("select_n", "gather", "dynamic_slice", "copy", "split", "stack", "unstack", "tile"),
+}
+
 
 def retraced(function: Traced, replacement: Callable[..., list[Any]], *more: Any) -> Traced:
     """`replacement` takes all the inputs of `function`'s program, and then `more` data.

@@ -16,7 +16,8 @@ from jaxgd.errors import CostError
 from jaxgd.inputs.arrays import Array, default_float
 from jaxgd.program.integers.watch import BARRIER, is_marked_abs
 from jaxgd.program.program import Op, Program, Traced, upstream
-from jaxgd.program.retrace import at_line_of, retraced
+from jaxgd.program.retrace import MOVING, at_line_of, retraced
+from jaxgd.program.rows import COMPARING
 from jaxgd.program.source import line_of
 from jaxgd.runtime.run import run
 
@@ -26,11 +27,6 @@ GROWING = {
     *("mul", "integer_pow", "square", "dot_general", "reduce_sum", "reduce_prod"),
     *("cumsum", "cumprod", "scatter-add"),
 }
-MOVING = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "rev", "pad"),
-    *("select_n", "gather", "dynamic_slice", "copy", "split", "stack", "unstack", "tile"),
-}
-COMPARING = {"eq", "ne", "lt", "le", "gt", "ge"}
 ORDERING = {"abs", "max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "clamp", "sign"}
 BITWISE = {"and", "or", "xor", "shift_right_logical", "shift_right_arithmetic", "shift_left"}
 IN_64_BITS = {"div", "rem", "argmax", "argmin", "sort", *BITWISE}

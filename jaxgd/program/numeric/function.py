@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import CostError, InputTypeError
-from jaxgd.inputs.arrays import Array, default_float
+from jaxgd.inputs.arrays import Array, default_float, is_number_list
 from jaxgd.inputs.stand_in import without_stand_in
 from jaxgd.program.failures import is_about_tracing
 from jaxgd.program.numeric import primitive
@@ -189,7 +189,7 @@ def _is_array(leaf: Any) -> bool:
 
 def _is_row(value: Any) -> bool:
     """A list of numbers is one array, as it would be to SciPy."""
-    return type(value) is list and all(np.isscalar(item) for item in value)
+    return type(value) is list and is_number_list(value)
 
 
 def _origin(function: Any) -> Hashable:

@@ -11,14 +11,13 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.inputs.layout import Layout
 from jaxgd.program.numeric import primitive
 from jaxgd.program.program import Op, Program, Traced, nested, scan_parts
-from jaxgd.program.retrace import at_line_of, retraced
+from jaxgd.program.retrace import MOVING, at_line_of, retraced
 
 Interval = tuple[Array, Array]
 
 # These never fall when one of their float inputs rises.
 RISING = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "split", "copy"),
-    *("concatenate", "stack", "unstack", "tile", "gather", "dynamic_slice", "select_n", "pad"),
+    *MOVING,
     *("add", "max", "min", "reduce_sum", "reduce_max", "reduce_min", "cumsum", "stop_gradient"),
     *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "tanh", "logistic", "atan", "asinh"),
     "convert_element_type",
