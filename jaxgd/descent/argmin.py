@@ -131,10 +131,15 @@ def _run(
     limits: tuple[int, ...],
     wants_best: bool,
 ) -> Outcome:
+    def run(objective: Objective, fast: Any, methods: Any, start: Array, steps: Array) -> Outcome:
+        plan = list(map(plans.Stage, methods, limits))
+        return run_plan(objective, fast, plan, start, steps.astype(np.int32), wants_best)
+
+    if isinstance(methods[0], OWN_OBJECTIVES) and jax.default_backend() == "cpu":
+        # In step with each other, all would wait for the slowest in each of several nested loops.
+        run = jax.custom_batching.sequential_vmap(run)
     # The steps are not differentiated.
-    objective, fast, methods, start = lax.stop_gradient((objective, fast, methods, start))
-    plan = list(map(plans.Stage, methods, limits))
-    return run_plan(objective, fast, plan, start, steps.astype(np.int32), wants_best)
+    return run(*lax.stop_gradient((objective, fast, methods, start)), steps)
 
 
 def _result(
