@@ -75,7 +75,7 @@ def _general_plan(objective: Objective) -> list[Stage]:
     first = [Stage(Newton(), 30) if size <= MAX_NEWTON_PARAMETERS else Stage(limited, 500)]
     rounded = [Stage(Smoothing(), 300)] if traits.corners and objective.formula is None else []
     return [
-        *first,
+        *([] if rounded and traits.is_l1 else first),
         *rounded,
         Stage(BFGS(), 2000 + 100 * min(size, MAX_NEWTON_PARAMETERS)),
         Stage(Newton(), 200),

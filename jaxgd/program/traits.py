@@ -1,10 +1,11 @@
 """What a program does to its parameters, as far as the choice of method and verdict care."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgd.program.degree import degree
 from jaxgd.program.program import Op, Program, nested
@@ -20,6 +21,7 @@ class Traits:
     used: tuple[bool, ...]  # for each leaf, whether the output depends on it
     kinked: bool  # the gradient may jump
     corners: tuple[int, ...]  # the positions of those operations whose kinks can be rounded
+    is_l1: bool  # it is linear but for absolute values, so its minimum lies on their kinks
     jumps: bool  # the cost itself may, with flat steps between
     fading: bool  # a slope can shrink to nothing without there being a minimum
     custom: bool  # the gradient rests on a custom rule or a stop_gradient
@@ -47,6 +49,7 @@ def traits_of(program: Program, leaves: int) -> Traits:
         degree=degree(program, params),
         used=tuple(slot in read for slot in params),
         corners=tuple(at for at in kinks if _is_corner(program.ops[at], program)),
+        is_l1=bool(kinks) and degree(_without_abs(program), params) <= 1,
         jumps=Flaw.JUMP in flaws,
         kinked=Flaw.KINK in flaws,
         fading=Flaw.FADE in flaws,
@@ -58,6 +61,11 @@ def traits_of(program: Program, leaves: int) -> Traits:
         hessian_work=program.work - program.product_work * 7 // 8,
         widest=program.largest(varying),
     )
+
+
+def _without_abs(program: Program) -> Program:
+    ops = (op._replace(primitive=lax.neg_p) if op.name == "abs" else op for op in program.ops)
+    return replace(program, ops=tuple(ops))
 
 
 def _is_corner(op: Op, program: Program) -> bool:
