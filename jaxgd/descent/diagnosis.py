@@ -11,11 +11,10 @@ from jaxgd.results import Status
 from jaxgd.verdict.finding import Cause, Finding, Kind
 from jaxgd.verdict.messages import CENTRE as CENTRE
 from jaxgd.verdict.messages import about_cause, about_minimum
-from jaxgd.verdict.tolerances import NEARLY, digits
+from jaxgd.verdict.tolerances import LONGEST_TAIL, NEARLY, SHORTEST_TAIL, digits
 
 CHOSEN = (Status.COMPLETED, Status.STOPPED)
 RUN_OFF = 2.5  # orders of magnitude; a start is seldom that far out
-SHORTEST_TAIL, LONGEST_TAIL = 8, 750  # steps; after the second, exp has underflowed
 LEAVE_OUT = "leave out method= to let jaxgd choose one"
 
 

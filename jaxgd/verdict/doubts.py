@@ -122,7 +122,11 @@ def _directions(site: Site) -> tuple[Array, np.ndarray]:
 
     is_weak, reach = weakness(x, local.step, local.cost, curvature, site.start, objective.eps)
     is_weak = ~local.held & ((curvature == 0) | (is_weak & traits.fading))
-    weak = unit_rows(is_weak, abs(local.gradient), MAX_PROBED) * reach
+    priority = abs(local.gradient)
+    if local.hessian is None:  # among so many, some are weak only for lying near zero by chance
+        priority = xp.where(is_weak, xp.where(curvature == 0, np.inf, reach), 0)
+        is_weak &= priority >= xp.minimum(WIDE**2 * (x * x).mean() ** 0.5, priority.max())
+    weak = unit_rows(is_weak, priority, MAX_PROBED) * reach
 
     # Weak entries may have an effect only together, as in a product.
     signs = np.vstack([np.ones(x.size), np.random.default_rng(0).choice([-1, 1], (3, x.size))])
@@ -135,7 +139,7 @@ def _directions(site: Site) -> tuple[Array, np.ndarray]:
         sloped = xp.where(curvature > 0, size / curvature**0.5, 0) * generic(x)
         others.append(kept(sloped[None], sloped.any()[None]))
     # Far out on an asymptote, rounding may leave any gradient and Hessian at all.
-    outward = (xp.stack([x, x - site.start]) * ~local.held)[: 2 * traits.fading]
+    outward = (xp.stack([x * site.start.any(), x - site.start]) * ~local.held)[: 2 * traits.fading]
     groups = xp.vstack(rows), weak, kept(outward, outward.any(1)), xp.vstack(others)
     return xp.vstack(groups), np.repeat(range(len(groups)), [len(group) for group in groups])
 
@@ -157,6 +161,8 @@ def _probed(site: Site) -> Decision:
 
     curvature, is_steady = _steady_curvature(probes, slopes)
     is_steady &= is_flat & (np.arange(len(sorts)) < len(local.doubtful[:MAX_PROBED]))
+    if local.hessian is None:  # an iteration's direction leaks, which makes a parabola of a valley
+        is_steady &= slopes**2 > site.eps * abs(local.cost) * curvature
     step = local.step - xp.where(is_steady, slopes / curvature, 0) @ directions
     left = distance_left(site.objective, x, site.start, replace(local, step=step))
 
@@ -178,6 +184,7 @@ def _probed(site: Site) -> Decision:
         is_lopsided, is_faint = is_lopsided & ~is_ratio, is_faint & ~is_ratio
     is_idle = is_faint & is_level.all(1)
     runs_away = (is_lopsided | (is_faint & ~is_idle)) & traits.fading
+    foreseen = (directions**2 @ local.hessian_diagonal)[:, None] * probes.length**2 / 2
     can_be_lower = (local.cost != 0) | traits.fading
     # The gradient promises a fall that the cost did not deliver. Others may, along the kink.
     is_blocked = (is_flat | is_weak) & (abs(slopes) > 1e3 * site.noise(x)) & traits.kinked
@@ -195,7 +202,9 @@ def _probed(site: Site) -> Decision:
     is_first = np.arange(len(sorts)) == row
 
     own = xp.maximum(abs(directions), abs(site.start)) * (directions != 0)
-    is_wide = is_level.any(1) | (probes.length.min(1) * abs(directions).max(1) > WIDE * own.max(1))
+    is_wide = probes.length.min(1) * abs(directions).max(1) > WIDE * own.max(1)
+    is_wide &= ~(abs(probes.change - foreseen) < PARABOLIC * foreseen).any(1)
+    is_wide |= is_level.any(1)
     is_linear = abs(probes.change - probes.slope * probes.length) < PARABOLIC * probes.change
     is_linear &= probes.rises & (probes.change < CLEARLY * site.noise(x))
     outcomes = [

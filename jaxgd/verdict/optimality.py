@@ -19,7 +19,7 @@ from jaxgd.verdict import krylov
 from jaxgd.verdict.local import Local, from_gram, from_hessian
 from jaxgd.verdict.probes import Site
 from jaxgd.verdict.rules import follows_cost
-from jaxgd.verdict.tolerances import CLEARLY, MODEL_ERROR, OVERSHOOT, extent, shortfall
+from jaxgd.verdict.tolerances import CLEARLY, MODEL_ERROR, OVERSHOOT, extent, shortfall, square_root
 
 
 class Assessment(NamedTuple):
@@ -85,7 +85,7 @@ def model_holds(site: Site) -> Any:
     local, objective = site.local, site.objective
     xp, axes = namespace(local.axes), local.axes
     length = extent(site.x, local.hessian_diagonal)
-    reach = (CLEARLY * site.noise(site.x)) ** 0.5 + objective.eps**0.7 * length
+    reach = square_root(CLEARLY * site.noise(site.x)) + objective.eps**0.7 * length
     slopes = times(axes.T, local.gradient)
     moves = xp.maximum(OVERSHOOT * abs(slopes), reach * _uneven(len(slopes)))
     moves = xp.copysign(moves, -slopes) * axes.any(0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
-from jaxgd.methods.linear import inner
+from jaxgd.methods.linear import generic, inner
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import either, is_tracing, while_loop
@@ -15,6 +15,7 @@ from jaxgd.verdict.tolerances import (
     LADDER,
     MODEL_ERROR,
     RATIO,
+    SCATTER_MARGIN,
     SHARE,
     SLACK,
     SOLVER_EPS,
@@ -33,6 +34,7 @@ class Site(NamedTuple):
     start: Array
     local: Local
     guide: Objective | None = None
+    scatter: float = 0.0  # of the cost, where that was measured to be more than its size explains
 
     @property
     def eps(self) -> float:
@@ -55,7 +57,18 @@ class Site(NamedTuple):
         return self.objective.clip((self.x + step).astype(self.x.dtype))
 
     def noise(self, x: Array) -> Array:
-        return cost_noise(x, self.local.cost, self.local.hessian_diagonal, self.eps)
+        return cost_noise(x, self.local.cost, self.local.hessian_diagonal, self.eps) + self.scatter
+
+    def with_scatter(self) -> "Site":
+        """Terms that cancel, as in gammaln(r + k) - gammaln(r), leave their rounding behind."""
+        x, local, traits = self.x, self.local, self.objective.traits
+        if traits.kinked or traits.custom or not traits.fading:
+            return self
+        last_digits = self.eps * x * np.sign(generic(x)) * ~local.held
+        points = [self.moved(times * last_digits) for times in (-7, 4, 11)]
+        misses = [abs(self.cost(p) - local.cost - inner(local.gradient, p - x)) for p in points]
+        is_scatter = self.noise(x) < max(misses) < np.inf
+        return self._replace(scatter=SCATTER_MARGIN * float(max(misses))) if is_scatter else self
 
     def shares(self, direction: Array) -> Array:
         """Which entries take a real part in a direction, or in each of several."""
@@ -76,9 +89,7 @@ class Probe(NamedTuple):
     foretold: Array  # by the gradient at the site
 
 
-def climb(
-    site: Site, direction: Array, first: float = LADDER[0], last: float = LADDER[-1]
-) -> Probe:
+def climb(site: Site, direction: Array, last: float = LADDER[-1]) -> Probe:
     """Walk out along `direction`, in growing strides, until the cost is clearly higher or lower."""
     x, local, xp = site.x, site.local, namespace(site.x, direction)
     first_slope, known_gain = inner(local.gradient, direction), inner(local.gradient, local.step)
@@ -88,6 +99,11 @@ def climb(
     # An expanded square, xᵀAx, loses digits far faster than a sum of residuals does.
     blur = SLACK * site.eps * extent(direction, local.hessian_diagonal) ** 2
     rounding = SLACK * site.eps * abs(local.cost) + 4 * abs(known_gain)
+
+    first = LADDER[0]
+    if last > 1 and not site.objective.traits.kinked:  # the rungs far below the noise show nothing
+        unseen = xp.log(site.noise(x) ** 0.5 / extent(direction, local.hessian_diagonal))
+        first = xp.clip(RATIO ** xp.floor(xp.nan_to_num(unseen / np.log(RATIO))), first, RATIO**-3)
 
     def rung(below: Probe) -> Probe:
         length = below.length * RATIO
@@ -116,6 +132,6 @@ def climb(
         return ~(probe.falls | probe.rises) & (probe.length < last) & direction.any()
 
     zero, no = np.float64(0), np.False_
-    start = Probe(np.float64(first / RATIO), zero, zero, no, no, no, no)
+    start = Probe(zero + first / RATIO, zero, zero, no, no, no, no)
     probe = while_loop(is_open, rung, start)
     return either(direction.any(), probe, start)

@@ -13,6 +13,7 @@ from jaxgd.inputs.arrays import Array, namespace
 # Rounding.
 SLACK = 16  # rounding errors of a real cost, in units of one ideal rounding
 CLEARLY = 200  # times the noise: a change in the cost that is good to two digits
+SCATTER_MARGIN = 8  # times the largest of three roundings, which a later one seldom exceeds
 SOLVER_EPS = 1e-7  # stands for eps in a cost that an adaptive solver computes; odeint's is 1.4e-8
 WELL_CONDITIONED = 1e8  # times eps: the least eigenvalue at which JᵀJ still gives eight digits
 
@@ -41,6 +42,7 @@ OWN_SIZES = 1e3  # the longest natural length, so that a ladder still has rungs 
 WIDE = 1e-2  # of its size: a parameter that can move this far unnoticed is not determined
 SHARE = 1e-4  # of a direction's largest entry: smaller ones are its rounding
 CURVE_REACH = 1e-2, 1e-1  # of its size, in float64 and float32: where a fourth power shows
+SHORTEST_TAIL, LONGEST_TAIL = 8, 750  # the u at which exp(-u) starts to fade, and underflows
 DRIFT = 6  # about 70-fold growth along a flat direction, which chance seldom gives a true valley
 GENTLE = 1e-6  # of the cost's scale: an asymptote's floor rises from nothing, another valley's not
 BLURRED = 1e-6  # of the cost at the start: if rounding a parameter moves it more, it is singular
@@ -61,26 +63,31 @@ def tiny(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).tiny)
 
 
+def square_root(value: Array) -> Array:
+    """XLA would leave `value ** 0.5` as a power, which is many times slower."""
+    return value**0.5 if isinstance(value, float | np.ndarray) else namespace(value).sqrt(value)
+
+
 def extent(x: Array, hessian_diagonal: Array) -> Array:
     """The length of `x`, in units in which moving by 1 changes the cost by about 1."""
-    return (hessian_diagonal * x * x).sum() ** 0.5
+    return square_root((hessian_diagonal * x * x).sum())
 
 
 def cost_noise(x: Array, cost: Array, hessian_diagonal: Array, eps: float) -> Array:
     """How far rounding may move the cost: its own last digits, and those of its residuals."""
     residual, size = SLACK * eps * extent(x, hessian_diagonal), abs(cost)
-    return SLACK * eps * size + residual * ((2 * size) ** 0.5 + residual) + tiny(x.dtype) / eps
+    return SLACK * eps * size + residual * (square_root(2 * size) + residual) + tiny(x.dtype) / eps
 
 
 def per_unit(hessian_diagonal: Array) -> Array:
     """For each parameter, the move that changes the cost by about 1. 0 without curvature."""
     is_curved = hessian_diagonal > 0
-    return is_curved / (hessian_diagonal + ~is_curved) ** 0.5
+    return is_curved / square_root(hessian_diagonal + ~is_curved)
 
 
 def unnoticed(length: Array, cost: Array, eps: float) -> Array:
     """The `extent` of a move that the cost could not notice, from a point of that `length`."""
-    return abs(2 * eps * cost) ** 0.5 + eps**0.8 * length
+    return square_root(abs(2 * eps * cost)) + eps**0.8 * length
 
 
 def travelled(x: Array, start: Array, hessian_diagonal: Array) -> Array:

@@ -10,7 +10,17 @@ import numpy as np
 
 from jaxgd.verdict.local import Local, is_finite
 from jaxgd.verdict.probes import Site
-from jaxgd.verdict.tolerances import CLEARLY, GENTLE, MAX_PROBED, digits, extent, per_unit
+from jaxgd.verdict.tolerances import (
+    CLEARLY,
+    GENTLE,
+    MAX_PROBED,
+    SHORTEST_TAIL,
+    WIDE,
+    digits,
+    extent,
+    per_unit,
+)
+from jaxgd.verdict.ways import entries
 
 MAX_MODELS = 60  # each way; a stride takes about four, and may double
 MAX_CORRECTIONS = 6
@@ -18,6 +28,13 @@ MAX_CORRECTIONS = 6
 
 def is_asymptote(site: Site, back: np.ndarray, model: Callable[[np.ndarray], Local]) -> bool:
     return _floor_rises(site, back, model) and not _floor_rises(site, -back, model)
+
+
+def lost_in_scatter(site: Site) -> tuple[int, ...]:
+    """The entries that have grown until the cost's rounding, which grows with them, hides them."""
+    x, curvature = site.x, site.local.hessian_diagonal
+    has_grown = (abs(x) > SHORTEST_TAIL * np.maximum(abs(site.start), 1)) & ~site.local.held
+    return entries(has_grown & (curvature * (WIDE * x) ** 2 < site.scatter))
 
 
 def vanishing_widths(site: Site) -> tuple[int, ...]:
@@ -30,7 +47,7 @@ def vanishing_widths(site: Site) -> tuple[int, ...]:
         return ()
 
     def vanishes(index: int) -> bool:
-        moves = (x * (np.arange(x.size) == index) * share for share in (-0.9, 0.25, -2))
+        moves = (x * (np.arange(x.size) == index) * share for share in (-0.9, 0.5, -2))
         shrunk, grown, flipped = (site.cost(site.moved(move)) - local.cost for move in moves)
         return shrunk <= site.noise(x) < grown / CLEARLY < flipped / CLEARLY**2
 

@@ -17,7 +17,7 @@ from jaxgd.verdict.optimality import Assessment, assess, distance_left, is_quadr
 from jaxgd.verdict.probes import Site
 from jaxgd.verdict.rules import follows_cost, misled_entries
 from jaxgd.verdict.tolerances import NEARBY
-from jaxgd.verdict.valleys import is_asymptote, vanishing_widths
+from jaxgd.verdict.valleys import is_asymptote, lost_in_scatter, vanishing_widths
 from jaxgd.verdict.ways import entries, follow, look_ahead
 
 __all__ = ["Cause", "Finding", "Kind", "by_step", "concluded", "examine"]
@@ -71,7 +71,7 @@ def concluded(
         return replace(finding, kind=Kind.UNBOUNDED, involved=(int(np.abs(x).argmax()),))
     if not thorough and _is_plainly_short(site, float(finding.left.max())):
         return finding
-    finding = _probed(site, finding)
+    finding = _probed(site.with_scatter(), finding)
     has_underflowed = abs(local.cost) < float(limits.tiny) ** 0.8 and objective.traits.fading
     if finding.kind == Kind.SHORT and has_underflowed:
         involved = entries(site.shares(local.step))
@@ -98,6 +98,8 @@ def _probed(site: Site, finding: Finding) -> Finding:
         if found is not None:
             return _beside_cusps(site, found) if found.kind == Kind.MINIMUM else found
         decision = decide(site, may_be_singular=False)
+    if lost := lost_in_scatter(site):
+        return replace(finding, kind=Kind.PLATEAU, cause=Cause.RUNAWAY, involved=lost)
     kind, cause = Kind(decision.kind), Cause(decision.cause)
     if cause == Cause.CORRELATED and not is_quadratic(objective) and decision.way.any():
         cause = Cause.UNKNOWN  # a fall along a lost direction may have any cause

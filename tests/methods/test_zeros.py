@@ -194,6 +194,20 @@ def test_a_repeated_column_makes_the_minimum_not_unique():
     assert run.message.endswith("flat along a direction in w[0], w[1].")
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sparse_softmax_is_flat_only_along_its_biases(seed):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(300, 200))
+    labels = np.eye(3)[(X[:, :3] + random.normal(size=(300, 3))).argmax(1)]
+
+    def cost(p):
+        error = -jnp.sum(labels * jax.nn.log_softmax(X @ p["W"] + p["b"])) / 300
+        return error + 0.018 * abs(p["W"]).sum()
+
+    run = jaxgd.minimize(cost, {"W": np.zeros((200, 3)), "b": np.zeros(3)})
+    assert run.message.endswith("direction in b[0], b[1], b[2].")
+
+
 def test_costs_without_a_minimum_say_so():
     def one_class(p):
         return jnp.logaddexp(0, -X[:, :5] @ p["w"] - p["b"]).mean() + 0.1 * abs(p["w"]).sum()

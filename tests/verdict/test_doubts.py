@@ -9,6 +9,7 @@ import pytest
 from jax.scipy.special import gammaln
 from jax.scipy.stats import norm
 from pytest import approx
+from scipy import stats
 from scipy.optimize import linprog
 
 import jaxgd
@@ -151,6 +152,23 @@ def test_a_tail_that_is_lost_in_rounding_is_named():
     run = quietly(cost, [0, 0, 1])
     assert not run.converged
     assert "running off: p[2]" in run.message or "p[2] runs off" in run.message
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rounding_from_terms_that_cancel_makes_no_minimum_and_hides_none(seed):
+    def negative_binomial(p, k):
+        mean, r = p
+        odds = r * jnp.log(r / (r + mean)) + k * jnp.log(mean / (r + mean))
+        return -jnp.sum(gammaln(k + r) - gammaln(r) + odds)
+
+    def gamma(p, z):
+        return -jnp.sum((p[0] - 1) * jnp.log(z) - z * p[1] + p[0] * jnp.log(p[1]) - gammaln(p[0]))
+
+    random = np.random.default_rng(seed)
+    run = quietly(negative_binomial, [1, 1], (1.0 * random.binomial(6, 0.5, 100),))
+    assert (run.converged, "p[1] runs off" in run.message) == (False, True)
+    z = random.gamma(1e4, 1, 200)
+    assert jaxgd.minimize(gamma, [1, 1], (z,)).params[0] == approx(stats.gamma.fit(z, floc=0)[0])
 
 
 def test_a_variance_that_vanishes_is_named():
