@@ -84,7 +84,8 @@ def points(run):
 
 def check_costs(run, reference):
     for params, cost in zip(points(run), [*run.history.cost, run.cost]):
-        reference.check(cost, params, VALUE)
+        if not np.abs(flat(params)).max() > reference.case.eps**-2:  # or a sum may overflow
+            reference.check(cost, params, VALUE)
 
 
 def check_descent(case, reference):
