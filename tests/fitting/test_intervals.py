@@ -1,5 +1,6 @@
 import json
 
+import jax
 import jax.numpy as jnp
 import lmfit
 import numpy as np
@@ -10,6 +11,7 @@ from pytest import approx
 from scipy import stats
 
 import jaxgd
+from tests import worked
 from tests.fitting.support import decay, is_about, numpy_decay
 
 T = np.linspace(0, 4, 12)
@@ -122,3 +124,16 @@ def test_compare_refuses_other_data_and_withholds_a_test_that_cannot_hold():
     assert jaxgd.compare(fit, jaxgd.regress(T, Y)).p_value is None
     worse = jaxgd.compare(fit, jaxgd.regress({"a": np.sin(9 * T), "b": np.cos(9 * T)}, Y))
     assert (worse.p_value, "not nested" in worse.message) == (None, True)
+
+
+def test_the_mean_squared_error_of_the_worked_line_is_refused(a):
+    with pytest.raises(jaxgd.InputError, match="mean over 100 rows"):
+        jaxgd.uncertainty(jaxgd.minimize(worked.line, worked.START, a))
+
+
+def test_a_binned_likelihood_counts_each_event_and_not_each_bin():
+    counts, bins = np.random.default_rng(5).poisson(500 * 0.9 ** np.arange(40)), np.arange(40.0)
+    run = jaxgd.minimize(lambda r: -jnp.sum(counts * jax.nn.log_softmax(-r * bins)), 0.1)
+    shares = np.exp(-run.params * bins)
+    information = counts.sum() * np.cov(bins, aweights=shares, ddof=0)
+    assert jaxgd.uncertainty(run).stderr == approx(information**-0.5)

@@ -20,6 +20,7 @@ from jaxgd.program.program import Op, Program, Traced
 MISFIT = 8  # the factor in variance that a somewhat wrong model may explain: errors 2.8 times off
 CHANCE = 1e-5  # that sampling alone takes a true likelihood beyond it
 FEWEST_ROWS = 4  # beyond the parameters, for their scatter to say anything
+PRODUCTS = ("mul", "dot_general", "custom_jvp_call")  # the last is how `xlogy` is traced
 MAX_ENTRIES = 2**24  # of the rows' gradients that are held; fewer directions are tried beyond it
 
 
@@ -28,7 +29,9 @@ class Sum(NamedTuple):
 
     position: int
     rows: int
-    is_divided: bool  # by the number of rows
+    is_divided: bool  # by the number of rows, or twice that
+    is_mean: bool  # and by `jnp.mean`, so that it is no accident
+    counts: int | None  # the slot of data that multiplies each term, and may be how often it occurs
     is_logged: bool  # as a normalising integral is, whose terms are no observations
 
 
@@ -45,7 +48,7 @@ def refuse_scaled(objective: Objective, x: np.ndarray, root: np.ndarray) -> None
     least, greatest = float(np.median(about_mean)), float(about_zero.max())
     dof = rows - rank
     # Dividing by 2 sigma**2 can look like a mean, by chance, but then the scatter is right.
-    is_plausible = rows > 3 * MISFIT and 3 * greatest > 1 > least / 3
+    is_plausible = not most.is_mean and rows > 3 * MISFIT and 2 * greatest > 1 > least / 2
     if most.is_divided and abs(weights[sums.index(most)]) * rows <= 2.001 and not is_plausible:
         raise InputError(
             f"The cost is a mean over {rows:,} rows, so its curvature would give errors "
@@ -70,18 +73,34 @@ def refuse_scaled(objective: Objective, x: np.ndarray, root: np.ndarray) -> None
 
 def _outer_sums(program: Program, leaves: int) -> tuple[Sum, ...]:
     varying, wanted, sums = program.downstream(program.inputs[:leaves]), set(program.outputs), []
+    makers = {slot: op for op in program.ops for slot in op.outputs}
+
+    def is_mean(op: Op) -> bool:
+        """A sum and a division that came of one call."""
+        total = makers.get(op.inputs[0]) if op.name == "div" else None
+        is_sum = total is not None and total.name == "reduce_sum"
+        return total is not None and is_sum and total.source.traceback is op.source.traceback
+
     for position, op in reversed(list(enumerate(program.ops))):
         if wanted.isdisjoint(op.outputs) or varying.isdisjoint(op.inputs):
             continue
-        sizes = [program.avals[slot].size for slot in op.inputs]
-        if max(sizes) == 1:
+        sizes, maker = [program.avals[slot].size for slot in op.inputs], makers.get(op.inputs[0])
+        is_sum = op.name == "reduce_sum" or (op.name == "dot_general" and len(set(sizes)) == 1)
+        adds_means = is_sum and maker is not None and is_mean(maker)
+        if max(sizes) == 1 or is_mean(op) or (adds_means and sizes[0] <= FEWEST_ROWS):
             wanted.update(op.inputs)
-        elif op.name == "reduce_sum" or (op.name == "dot_general" and len(set(sizes)) == 1):
-            after = program.downstream(op.outputs)
+        elif is_sum:
+            after, rows = program.downstream(op.outputs), sizes[0]
             later = [other for other in program.ops if after.intersection(other.inputs[:1])]
             divisors = [program.literals.get(o.inputs[1]) for o in later if o.name == "div"]
-            is_logged = any(other.name == "log" for other in later)
-            sums.append(Sum(position, sizes[0], sizes[0] in divisors, is_logged))
+            is_divided = rows in divisors or 2 * rows in divisors
+            while maker is not None and maker.name == "neg":
+                maker = makers.get(maker.inputs[0])
+            product = op if op.name == "dot_general" else maker
+            factors = product.inputs if product is not None and product.name in PRODUCTS else ()
+            counts = (s for s in factors if s not in varying and program.avals[s].size == rows)
+            kind = is_divided, any(map(is_mean, later)), next(counts, None)
+            sums.append(Sum(position, rows, *kind, any(o.name == "log" for o in later)))
     return tuple(sums)
 
 
@@ -115,4 +134,8 @@ def _scatter(
             slopes = slopes * b + a * other_slopes
         by_length[a.size] = by_length.get(a.size, 0) + weight * slopes
     about_zero = sum((slopes**2).sum(1) for slopes in by_length.values())
-    return weights, about_zero, by_length[max(by_length)].var(1) * max(by_length)
+    slopes, repeats = by_length[max(by_length)], jnp.ones(())
+    if (slot := max(sums, key=lambda one: one.rows).counts) is not None:
+        counts = abs(along(slot)[0])
+        repeats = jnp.where((counts % 1 == 0).all(), jnp.maximum(counts, 1), 1)
+    return weights, about_zero, ((slopes - slopes.mean(1)[:, None]) ** 2 / repeats).sum(1)
