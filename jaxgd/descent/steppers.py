@@ -62,9 +62,8 @@ class Stepper:
         if lead.plan[self.stage].method.adaptive:
             work *= 10 + (size <= MAX_FALLBACK_PARAMETERS) * min(size, MAX_NEWTON_PARAMETERS)
         speed = 1 if devices.on_cpu(lead.sharding) else GPU_SPEED
-        return max(
-            min(8 * CHUNK_WORK * speed // work, self.length if self.is_compiled else ADAPTIVE), 1
-        )
+        is_foreseen = self.is_compiled and not devices.is_mesh(lead.sharding)  # no waits for others
+        return max(min(8 * CHUNK_WORK * speed // work, self.length if is_foreseen else ADAPTIVE), 1)
 
 
 class FromPython(Stepper):

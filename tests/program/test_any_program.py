@@ -11,6 +11,7 @@ from jax.experimental.ode import odeint
 from pytest import approx
 
 import jaxgd
+from jaxgd.problem.problem import build_problem
 
 X = np.linspace(0.5, 2, 6)
 Y = np.sin(0.7 * X)
@@ -109,13 +110,14 @@ def solved(slope, t):
     [lambda t, k: odeint(lambda u, t: -k * u, 1.0, t), lambda t, k: solved(lambda u: -k * u, t)],
     ids=["odeint", "diffrax"],
 )
-def test_an_ode_is_minimised_and_compiled_once(model, compiles):
-    for _ in range(2):
-        compiles.clear()
-        run = jaxgd.minimize(lambda k, t: jnp.sum((model(t, k) - DECAYED) ** 2), 1, (T,))
+def test_an_ode_is_minimised_and_each_trace_of_it_shares_its_code(model):
+    problem = lambda k, t: jnp.sum((model(t, k) - DECAYED) ** 2), 1, (T,)
+    run = jaxgd.minimize(*problem)
     assert run.converged
     assert run.params == approx(0.68830, abs=1e-5)
-    assert not compiles
+    first, second = (build_problem(*problem).objective.function.program for _ in range(2))
+    assert first is not second
+    assert first == second
 
 
 def test_a_solver_that_fails_at_a_trial_point_is_a_rejected_step():
