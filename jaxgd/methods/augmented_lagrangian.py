@@ -111,7 +111,7 @@ class AugmentedLagrangian(ConstrainedMethod):
         # A round without headway must be seen through, before it may count against the penalties.
         share = either(_rate(left, old) < SLOW, EARLY, EARLY**4)
         is_near = self.inner.gain_left(stepped) <= share * inner(terms.penalties * left, left)
-        has_strayed = (feasible.violations(values) > fence / 2).any()
+        has_strayed = (feasible.violations(values) > xp.maximum(fence / 2, abs(old.left))).any()
         is_over = stepped.done | has_strayed | (is_near & (abs(left) > old.tolerances).any())
         is_old = (old.age >= LONGEST_ROUND) & (
             isinstance(self.inner, Newton) and not feasible.is_linear

@@ -33,6 +33,7 @@ from jaxgd.methods.newton import LONG, Newton, model_of
 from jaxgd.methods.sparse import normal_solver
 from jaxgd.methods.truncated_newton import OPEN, steihaug
 from jaxgd.methods.trust_region import (
+    FACES,
     Model,
     Proposal,
     Region,
@@ -88,7 +89,12 @@ class MeritNewton(Newton):
             taken = inner(scaled, new.x - x) / inner(scaled, step)
             share = clamp(taken.astype(float), np.float64(0), np.float64(1))
             guess = guess + share * (namespace(guess).nan_to_num(forecast) - guess)
-        return new._replace(memory=Memory(new.memory, guess)), cost
+        # A row that the step ran into is part of the next model, so this one was not at fault.
+        was_pressed, is_pressed = (whole.is_pressed(point) for point in (x, new.x))
+        has_shrunk = (new.memory.radius < region.radius) & (region.radius < np.inf)
+        keeps = has_shrunk & (is_pressed & ~was_pressed).any()
+        radius = either(keeps, region.radius, new.memory.radius)
+        return new._replace(memory=Memory(new.memory._replace(radius=radius), guess)), cost
 
     def gain_left(self, state: State) -> Array:
         return state.memory.region.gain_left
@@ -102,16 +108,21 @@ def stiff_solver(soft: Array, jacobian: Array, penalties: Array, held: Array) ->
         jacobian, penalties = jacobian[penalties > 0], penalties[penalties > 0]
     rows = jacobian * penalties[:, None] ** 0.5 * unit
     (count, size), eps = rows.shape, np.finfo(rows.dtype).eps
+
+    def one_plus(gram: Array) -> Product:
+        return cholesky(plus_diagonal(gram, 1 + len(gram) * eps * diagonal(gram)))[0]
+
+    if not count:
+        return lambda b: (unit**2 * b).astype(b.dtype)
     if hasattr(rows, "tocsr"):
         solve = normal_solver(np.ones(size), rows.tocsr())
-    elif count > size:
-        solve, _ = cholesky(plus_diagonal(product(rows.T, rows), 1))
+    elif count >= size:
+        solve = one_plus(product(rows.T, rows))
     else:  # by Woodbury's formula
-        gram = product(rows, rows.T)
-        small, _ = cholesky(plus_diagonal(gram, 1 + count * eps * diagonal(gram)))
+        small = one_plus(product(rows, rows.T))
 
         def solve(b: Array) -> Array:
-            return b - times(rows.T, small(times(rows, b))) if count else b
+            return b - times(rows.T, small(times(rows, b)))
 
     return lambda b: (unit * solve(unit * b)).astype(b.dtype)
 
@@ -128,14 +139,20 @@ def _from_hessian(whole: Merit, x: Array) -> Model:
 
     That is the penalty giving way, and no way to a lower cost. So it is damped, and not followed.
     """
-    cost, gradient, hessian = whole.derivatives(x)
+    (cost, gradient, hessian), stiff = whole.derivatives(x), whole.stiff_part(x)
+    xp, soft, total = namespace(hessian), hessian - stiff, abs(diagonal(hessian))
     if not whole.feasible.is_linear:
-        xp, stiff = namespace(hessian), whole.stiff_part(x)
-        _, is_definite = scaled_solver(hessian, whole.held(x, gradient), 0)
-        give = xp.where(diagonal(stiff) > 0, diagonal(stiff) / diagonal(hessian) ** 2, 0)
-        damping = DAMPING * times((hessian - stiff) ** 2, give).astype(x.dtype)
+        _, is_definite = scaled_solver(
+            hessian, whole.held(x, gradient), 10 * least_shift(x.size, whole.eps)
+        )
+        give = xp.where(diagonal(stiff) > 0, diagonal(stiff) / total**2, 0)
+        damping = DAMPING * times(soft**2, give).astype(x.dtype)
         hessian = either(is_definite, hessian, plus_diagonal(hessian, damping))
-    return model_of(whole, x, cost, gradient, hessian)
+    model = model_of(whole, x, cost, gradient, hessian)
+    if x.size <= FACES:  # so few bounds can be met one by one
+        return model
+    soft = xp.maximum(abs(diagonal(soft)), whole.eps**0.5 * model.scales)
+    return model._replace(project=functools.partial(_projected, whole, x, soft))
 
 
 def _from_products(whole: Merit, x: Array) -> Model:
@@ -180,16 +197,16 @@ def _from_products(whole: Merit, x: Array) -> Model:
         return Proposal(found.step, shift, found.is_limited | (shift > 0))
 
     model = Model(cost, gradient, held, hessian_diagonal, scales, times, solve, is_iterative=True)
-    return model._replace(project=functools.partial(_projected, whole, x, curvature, soft + addend))
+    return model._replace(project=functools.partial(_projected, whole, x, soft + addend))
 
 
-def _projected(whole: Merit, x: Array, curvature: Curvature, soft: Array, step: Array) -> Array:
+def _projected(whole: Merit, x: Array, soft: Array, step: Array) -> Array:
     """`step` within the bounds, where the free entries make up for what clipping does to the rows.
 
     On a simplex this is Michelot's projection.
     """
     assert whole.bounds is not None
-    xp, (jacobian, penalties) = namespace(step), curvature[1:]
+    xp, (jacobian, penalties) = namespace(step), whole.pressed(x)
     low, high = ((end - x) * x.dtype.type(1 + 4 * whole.eps) for end in whole.bounds)
 
     def make_up(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -208,8 +225,8 @@ def _projected(whole: Merit, x: Array, curvature: Curvature, soft: Array, step: 
 
 def _bending(whole: Merit, x: Array, model: Model, step: Array) -> Callable[[Array], Array]:
     """Moves a trial point until the constraints take the values that the model forecast for it."""
-    feasible, (values, jacobian) = whole.feasible, whole.feasible.jacobian(x)
-    penalties, xp = whole.stiffness(values), namespace(x)
+    feasible, xp, (jacobian, penalties) = whole.feasible, namespace(x), whole.pressed(x)
+    values = feasible.jacobian(x)[0]
     held = model.held if whole.bounds is None else whole.bounds.touched(whole.clip(x + step))
     give = whole.eps**0.5 * model.scales.astype(float)
     solver = functools.cache(lambda: stiff_solver(give, jacobian, penalties, held))

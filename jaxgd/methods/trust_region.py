@@ -56,7 +56,7 @@ class Region(NamedTuple):
 class Proposal(NamedTuple):
     step: Array
     shift: Array
-    is_limited: Array  # by the radius
+    is_limited: Array  # by the radius, or by more bounds than one step may meet
 
 
 class Model(NamedTuple):
@@ -197,6 +197,8 @@ def _within_bounds(objective: Objective, x: Array, model: Model, region: Region)
         step = either((inner(step, gradient) < 0) | (face.tried == 0), step, so_far)
         tried = either(nearest < 1, face.tried + 1, np.int32(FACES))
         has_met = (room <= share) | ((step != so_far) & ((step <= low) | (step >= high)))
+        # A step that is cut short says nothing of what is left to gain.
+        whole = whole._replace(is_limited=is_limited | ((nearest < 1) & (tried == FACES)))
         return _Face(whole._replace(step=step), gradient + image, face.held | has_met, tried)
 
     none = Proposal(xp.zeros_like(gradient), number(0), np.False_)

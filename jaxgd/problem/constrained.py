@@ -1,11 +1,13 @@
 """Checks and traces the user's constraints."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgd.errors import CostError, InputError, JaxgdError, NotFiniteError
 from jaxgd.inputs.arrays import Array, first_not_finite
@@ -16,13 +18,15 @@ from jaxgd.problem.constraints import Constraint
 from jaxgd.problem.feasible_set import FeasibleSet, Part
 from jaxgd.problem.objective import Objective
 from jaxgd.program.indices import refuse_out_of_range
+from jaxgd.program.modes import modes_of
 from jaxgd.program.numeric import numeric
-from jaxgd.program.program import Traced, trace
+from jaxgd.program.program import Program, Traced, trace
 from jaxgd.program.quotients import with_quotients_rounded
 from jaxgd.program.solvers import with_solvers_opened
 from jaxgd.program.tracing import trace_user, unjitted
 from jaxgd.program.traits import traits_of
 from jaxgd.runtime import devices
+from jaxgd.runtime.cache import MAX_COMPILED
 from jaxgd.runtime.control import is_tracing
 
 
@@ -65,9 +69,10 @@ def _traced(constraint: Constraint, objective: Objective, start: Array, name: st
     def trace_form(function: Callable[..., Any], takes_vector: bool) -> Traced:
         def checked(params: Any, *args: Any) -> Array:
             if takes_vector:
-                params = jnp.asarray(layout.join(layout.treedef.flatten_up_to(params)))
+                params = jnp.asarray(layout.vector(params, "params"))
             return _as_array(unjitted(function, args)(params, *args), name)
 
+        vars(checked)["reads"] = function, takes_vector
         given = layout, args, names, f"function of {name}", False, start, objective.bounds
         return trace_user(checked, *given).function
 
@@ -109,10 +114,9 @@ def _limits(constraint: Constraint, shape: tuple[int, ...], name: str) -> tuple[
     )
     xp = jnp if is_traced((low, high)) else np
     try:
-        low, high = (
-            xp.broadcast_to(end.squeeze() if end.squeeze().shape == shape else end, shape).ravel()
-            for end in (low, high)
-        )
+        axes = _long_axes(shape)  # so that a column and a vector pair up by row
+        ends = (end.reshape(shape) if _long_axes(end.shape) == axes else end for end in (low, high))
+        low, high = (xp.broadcast_to(end, shape).ravel() for end in ends)
     except ValueError:
         raise InputError(
             f"The function of {name} gives shape {shape}, which a limit of shape "
@@ -126,21 +130,27 @@ def _limits(constraint: Constraint, shape: tuple[int, ...], name: str) -> tuple[
     return low, high
 
 
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
 def _joined(functions: list[Traced], layout: Layout) -> Traced:
-    if (
-        len(functions) == 1
-        and functions[0].program.avals[functions[0].program.outputs[0]].ndim == 1
-    ):
-        return functions[0]
-
-    def vector(leaves: list[Array], data: list[list[Array]]) -> Array:
-        values = [f.program(*leaves, *own)[0].ravel() for f, own in zip(functions, data)]
-        dtype = np.result_type(*(value.dtype for value in values))
-        return jnp.concatenate([value.astype(dtype) for value in values])
-
-    shapes = [f.program.input_shapes()[len(layout.shapes) :] for f in functions]
-    program, closed_over, _ = trace(vector, layout.leaf_shapes(), shapes)
+    programs = tuple(function.program for function in functions)
+    is_plain = all(modes_of(program, len(layout.shapes)).is_plain for program in programs)
+    # Other programs may close over the values of one trace, and so must not be kept.
+    program, closed_over = (_join if is_plain else _join.__wrapped__)(programs, layout)
     return Traced((*(array for f in functions for array in f.data), *closed_over), program)
+
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def _join(programs: tuple[Program, ...], layout: Layout) -> tuple[Program, list[Array]]:
+    def vector(leaves: list[Array], data: list[list[Array]]) -> Array:
+        values = [program(*leaves, *own)[0].ravel() for program, own in zip(programs, data)]
+        dtype = np.result_type(*(value.dtype for value in values))
+        return lax.concatenate([value.astype(dtype) for value in values], 0)
+
+    shapes = [program.input_shapes()[len(layout.shapes) :] for program in programs]
+    return trace(vector, layout.leaf_shapes(), shapes)[:2]
 
 
 def _refuse_not_finite(feasible: FeasibleSet, start: np.ndarray) -> None:

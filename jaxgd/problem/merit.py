@@ -113,9 +113,14 @@ class Merit(Objective):
             return weights
         return namespace(weights, self.guess).where(weights == 0, 0, self.guess)
 
-    def stiffness(self, values: Array) -> Array:
-        """The penalties of the rows that are pressed against a limit, and zero for the rest."""
-        return self._total(0.0, values)[2]
+    def is_pressed(self, x: Array) -> Array:
+        return residuals(self.feasible, self.terms, self.feasible.values(x))[1]
+
+    def pressed(self, x: Array) -> tuple[Array, Array]:
+        """The Jacobian and the penalties, with zeros for the rows that are slack."""
+        values, jacobian = self.feasible.jacobian(x)
+        penalties = self._total(0.0, values)[2]
+        return _pressed(jacobian, penalties), penalties
 
     def value(self, x: Array) -> Array:
         return self._total(cost_at(self.cost, x), self.feasible.values(x))[0]
@@ -143,9 +148,7 @@ class Merit(Objective):
 
     def stiff_part(self, x: Array) -> Array:
         """The penalties' part of the Hessian, Jᵀ diag(penalties) J."""
-        values, jacobian = self.feasible.jacobian(x)
-        penalties = self.stiffness(values)
-        jacobian = _pressed(jacobian, penalties)
+        jacobian, penalties = self.pressed(x)
         return product(jacobian.T * penalties, jacobian)
 
     def hessian_times(self, x: Array) -> Callable[[Array], Array]:

@@ -15,7 +15,7 @@ from jaxgd.verdict.constrained import Rows, rows_at
 from jaxgd.verdict.tolerances import SHARE
 
 MOST_NAMED, FEW_ENTRIES = 5, 3
-ROUNDING = 1e-3  # of the multipliers; a larger error in them is the gradient of a kink
+ROUNDING = 1e-3  # of the multipliers; a larger error in them may be the gradient of a kink
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Standing:
 
     @property
     def violations(self) -> np.ndarray:
-        return self.feasible.violations(self.rows.slopes.values)
+        violations = self.feasible.violations(self.rows.slopes.values)
+        return np.where(np.isnan(violations), np.inf, violations)
 
     @property
     def binds(self) -> np.ndarray:
@@ -69,8 +70,9 @@ class Standing:
         is_priced, gradient = weights != 0, self.objective.value_and_grad(self.x)[1]
         total = gradient + weights[is_priced] @ self.rows.slopes.jacobian[is_priced]
         errors = self._combination(is_priced, total)
-        is_rounding = abs(errors) @ lengths <= ROUNDING * (abs(weights) @ lengths)
-        return 0.0 - (weights - errors if is_rounding else weights)
+        is_small = abs(errors) @ lengths <= ROUNDING * (abs(weights) @ lengths)
+        is_smooth = not (self.objective.traits.kinked or self.feasible.vector.traits.kinked)
+        return 0.0 - (weights - errors if is_small or is_smooth else weights)
 
     def _lengths(self) -> np.ndarray:
         lengths = self.rows.slopes.lengths(self.sizes)
@@ -113,7 +115,7 @@ class Standing:
 
     def note(self, status: Status) -> str:
         """What the message should add, as sentences that each begin with a space."""
-        if status == Status.UNBOUNDED or not self.rows.is_violated.any():
+        if status in (Status.UNBOUNDED, Status.NOT_FINITE) or not self.rows.is_violated.any():
             return ""
         worst = f"{self.violations.max():.4g}"
         if status != Status.INFEASIBLE:
@@ -124,7 +126,7 @@ class Standing:
             return f" None exists: {self._in_conflict(proved)}. {least}"
         shares = self.violations / self._lengths()
         return (
-            f" Near here, {self._in_conflict(shares > SHARE * shares.max())}. {least} Another "
+            f" Near here, {self._in_conflict(shares >= SHARE * shares.max())}. {least} Another "
             "start may do better."
         )
 

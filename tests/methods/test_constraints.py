@@ -126,6 +126,53 @@ def test_a_linear_programme_has_the_cost_and_the_prices_of_linprog(seed):
         assert run.multipliers[0] == approx(expected.ineqlin.marginals, abs=1e-7)
 
 
+@given(st.integers(0, 10**6), st.sampled_from([0, 15, 45]))
+def test_a_planted_minimum_of_a_convex_problem_is_found(seed, rank):
+    """The linear term is chosen so that `x` meets the KKT conditions, some of them degenerately."""
+    random = np.random.default_rng(seed)
+    root, rows, x = (
+        random.normal(size=(45, 45)),
+        random.normal(size=(30, 45)),
+        random.normal(size=45),
+    )
+    root[rank:] = 0
+    x, binds = x.clip(0), random.random(30) < 0.5
+    prices, pushes = (
+        binds * random.normal(size=30).clip(0),
+        (x == 0) * random.normal(size=45).clip(0),
+    )
+    slopes = pushes - root.T @ root @ x - prices @ rows
+
+    def cost(x, root, slopes):
+        return square(root @ x) / 2 + slopes @ x
+
+    limits = at_most(lambda x, rows: rows @ x, rows @ x + ~binds, (rows,))
+    run = jaxgd.minimize(cost, np.ones(45), (root, slopes), bounds=(0, 9), constraints=limits)
+    assert (run.converged, run.cost) == (True, approx(cost(x, root, slopes), abs=1e-7))
+
+
+def test_the_dual_of_a_support_vector_machine_has_no_gap():
+    random = np.random.default_rng(0)
+    points = random.normal(size=(300, 4))
+    labels = np.sign(points[:, 0] + random.normal(size=300))
+    signed = points * labels[:, None]
+    run = jaxgd.minimize(
+        lambda a: square(a @ signed) / 2 - a.sum(),
+        np.zeros(300),
+        bounds=(0, 1),
+        constraints=equal(lambda a: a @ labels, 0),
+    )
+    weights, bias = run.params @ signed, -run.multipliers[0]
+    primal = square(weights) / 2 + (1 - labels * (points @ weights + bias)).clip(0).sum()
+    assert (run.converged, -run.cost) == (True, approx(primal))
+
+
+def test_scipys_forms_read_a_dict_as_one_vector_in_its_order():
+    line = scipy.optimize.LinearConstraint([1, 2], 5, 5)
+    run = jaxgd.minimize(lambda p: p["a"] ** 2 + p["b"] ** 2, {"b": 0, "a": 0}, constraints=line)
+    assert run.params == approx({"b": 1, "a": 2})
+
+
 def cusp(x):
     return (1 - x[0]) ** 3 - x[1]
 
