@@ -10,6 +10,7 @@ from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import either, is_tracing, while_loop
 from jaxgd.verdict.local import Local
+from jaxgd.verdict.rows import for_each
 from jaxgd.verdict.tolerances import (
     FORETOLD,
     LADDER,
@@ -34,7 +35,7 @@ class Site(NamedTuple):
     start: Array
     local: Local
     guide: Objective | None = None
-    scatter: float = 0.0  # of the cost, where that was measured to be more than its size explains
+    scatter: Array = 0.0  # of the cost, where that was measured to be more than its size explains
 
     @property
     def eps(self) -> float:
@@ -65,10 +66,14 @@ class Site(NamedTuple):
         if traits.kinked or traits.custom or not traits.fading:
             return self
         last_digits = self.eps * x * np.sign(generic(x)) * ~local.held
-        points = [self.moved(times * last_digits) for times in (-7, 4, 11)]
-        misses = [abs(self.cost(p) - local.cost - inner(local.gradient, p - x)) for p in points]
-        is_scatter = self.noise(x) < max(misses) < np.inf
-        return self._replace(scatter=SCATTER_MARGIN * float(max(misses))) if is_scatter else self
+
+        def miss(times: Array) -> Array:
+            point = self.moved(times * last_digits)
+            return abs(self.cost(point) - local.cost - inner(local.gradient, point - x))
+
+        largest = for_each(miss, np.array([-7.0, 4, 11])).max()
+        is_scatter = (self.noise(x) < largest) & (largest < np.inf)
+        return self._replace(scatter=either(is_scatter, SCATTER_MARGIN * largest, np.float64(0)))
 
     def shares(self, direction: Array) -> Array:
         """Which entries take a real part in a direction, or in each of several."""

@@ -17,6 +17,7 @@ from jaxgd.verdict.finding import Cause, Kind
 from jaxgd.verdict.local import is_finite
 from jaxgd.verdict.optimality import assess, distance_left
 from jaxgd.verdict.probes import Site
+from jaxgd.verdict.valleys import lost_in_scatter
 from jaxgd.verdict.zeros import face_at, zeros_hold
 
 
@@ -42,7 +43,7 @@ def rule(
 
     def probed(ruling: Ruling) -> Ruling:
         site = Site(objective, x, start, test.local)
-        site = site._replace(local=full_model(site))
+        site = site._replace(local=full_model(site)).with_scatter()
         decision = decide(site)
         is_proved = has_proof & (decision.kind == Kind.SHORT) & (decision.cause == Cause.UNKNOWN)
         kind = either(is_proved, np.int32(Kind.MINIMUM), decision.kind)
@@ -51,6 +52,7 @@ def rule(
             back = drift(site)
             runs_away = (kind == Kind.MINIMUM) & ~at_kink & back.any()
             runs_away &= ~is_scale_free(site, site.shares(back))
+            runs_away |= lost_in_scatter(site).any()
             kind = either(runs_away, np.int32(Kind.PLATEAU), kind)
         better = site.moved(either(decision.way.any(), decision.way, decision.step))
         is_no_higher = site.cost(better) <= ruling.cost + site.noise(x)

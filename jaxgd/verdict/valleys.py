@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.verdict.local import Local, is_finite
 from jaxgd.verdict.probes import Site
 from jaxgd.verdict.tolerances import (
@@ -20,7 +21,6 @@ from jaxgd.verdict.tolerances import (
     extent,
     per_unit,
 )
-from jaxgd.verdict.ways import entries
 
 MAX_MODELS = 60  # each way; a stride takes about four, and may double
 MAX_CORRECTIONS = 6
@@ -30,11 +30,11 @@ def is_asymptote(site: Site, back: np.ndarray, model: Callable[[np.ndarray], Loc
     return _floor_rises(site, back, model) and not _floor_rises(site, -back, model)
 
 
-def lost_in_scatter(site: Site) -> tuple[int, ...]:
-    """The entries that have grown until the cost's rounding, which grows with them, hides them."""
+def lost_in_scatter(site: Site) -> Array:
+    """Which entries have grown until the cost's rounding, which grows with them, hides them."""
     x, curvature = site.x, site.local.hessian_diagonal
-    has_grown = (abs(x) > SHORTEST_TAIL * np.maximum(abs(site.start), 1)) & ~site.local.held
-    return entries(has_grown & (curvature * (WIDE * x) ** 2 < site.scatter))
+    has_grown = (abs(x) > SHORTEST_TAIL * namespace(x).maximum(abs(site.start), 1)) & ~site.local.held
+    return has_grown & (curvature * (WIDE * x) ** 2 < site.scatter)
 
 
 def vanishing_widths(site: Site) -> tuple[int, ...]:

@@ -98,7 +98,7 @@ def _probed(site: Site, finding: Finding) -> Finding:
         if found is not None:
             return _beside_cusps(site, found) if found.kind == Kind.MINIMUM else found
         decision = decide(site, may_be_singular=False)
-    if lost := lost_in_scatter(site):
+    if lost := entries(lost_in_scatter(site)):
         return replace(finding, kind=Kind.PLATEAU, cause=Cause.RUNAWAY, involved=lost)
     kind, cause = Kind(decision.kind), Cause(decision.cause)
     if cause == Cause.CORRELATED and not is_quadratic(objective) and decision.way.any():
