@@ -185,6 +185,9 @@ def _probed(site: Site) -> Decision:
     is_idle = is_faint & is_level.all(1)
     runs_away = (is_lopsided | (is_faint & ~is_idle)) & traits.fading
     foreseen = (directions**2 @ local.hessian_diagonal)[:, None] * probes.length**2 / 2
+    if traits.fading and not traits.kinked:  # an overflow makes a floor between walls far away
+        is_floor = (probes.length.min(1) >= 1) & (probes.length.max(1) >= RATIO) & ~is_level.any(1)
+        is_idle |= is_weak & is_floor & (foreseen[:, 0] == 0)
     can_be_lower = (local.cost != 0) | traits.fading
     # The gradient promises a fall that the cost did not deliver. Others may, along the kink.
     is_blocked = (is_flat | is_weak) & (abs(slopes) > 1e3 * site.noise(x)) & traits.kinked

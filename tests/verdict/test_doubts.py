@@ -244,6 +244,14 @@ def test_a_peak_that_is_not_there_has_no_effect():
     assert "barely depends on centre, width" in refusal(peak, np.ones(30), [1, 2, 1, 0])
 
 
+def test_a_model_that_overflows_to_zero_has_no_effect():
+    def planck(wavelength, a, temperature):
+        return a / wavelength**5 / jnp.expm1(0.014388 / (wavelength * temperature))
+
+    x = np.linspace(3e-7, 2e-6, 60)
+    assert "barely depends on temperature" in refusal(planck, planck(x, 1e-28, 5800), [1, 1], x)
+
+
 def with_rule(factor):
     @jax.custom_jvp
     def falling(u):
