@@ -43,7 +43,6 @@ class Finding:
     better: np.ndarray | None = None  # a lower point, from which a method may go on
     involved: tuple[int, ...] = ()
     cause: Cause = Cause.UNKNOWN
-    ill_conditioned: bool = False
     zeros: tuple[int, int] | None = None  # how many entries are zero, of how many in an L1 penalty
 
     @property

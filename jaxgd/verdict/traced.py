@@ -12,12 +12,12 @@ from jaxgd.problem.merit import merit
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import either, once_if
 from jaxgd.verdict.constrained import rows_at
-from jaxgd.verdict.doubts import decide, drift, full_model, is_scale_free
+from jaxgd.verdict.doubts import decide, full_model
 from jaxgd.verdict.finding import Cause, Kind
 from jaxgd.verdict.local import is_finite
 from jaxgd.verdict.optimality import assess, distance_left
 from jaxgd.verdict.probes import Site
-from jaxgd.verdict.valleys import lost_in_scatter
+from jaxgd.verdict.valleys import drift, is_scale_free, lost_in_scatter
 from jaxgd.verdict.zeros import face_at, zeros_hold
 
 

@@ -1,4 +1,4 @@
-"""Walks along the floor of a curved valley, to tell a valley of minima from an asymptote.
+"""Tells a valley of minima from an asymptote, if need be by a walk along its curved floor.
 
 The floor of a valley of minima is level both ways. That of an asymptote is level to rounding where
 the run stopped and beyond, but rises on the way back.
@@ -9,10 +9,13 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxgd.inputs.arrays import Array, namespace
+from jaxgd.methods.linear import generic
 from jaxgd.verdict.local import Local, is_finite
 from jaxgd.verdict.probes import Site
+from jaxgd.verdict.rows import for_each
 from jaxgd.verdict.tolerances import (
     CLEARLY,
+    DRIFT,
     GENTLE,
     MAX_PROBED,
     SHORTEST_TAIL,
@@ -20,6 +23,7 @@ from jaxgd.verdict.tolerances import (
     digits,
     extent,
     per_unit,
+    tiny,
 )
 
 MAX_MODELS = 60  # each way; a stride takes about four, and may double
@@ -30,10 +34,39 @@ def is_asymptote(site: Site, back: np.ndarray, model: Callable[[np.ndarray], Loc
     return _floor_rises(site, back, model) and not _floor_rises(site, -back, model)
 
 
+def drift(site: Site) -> Array:
+    """The move back along a flat valley, if the parameters have grown or shrunk far along it.
+
+    An asymptote that curves looks like any valley to a straight probe. This is its mark.
+    """
+    x, curvature, xp = site.x, site.local.hessian_diagonal, namespace(site.x)
+    flat = xp.asarray(site.local.doubtful, float).reshape(-1, x.size)
+    origin = xp.where((site.start == 0) | (site.start == x), 1, abs(site.start))
+    growth = xp.where(x == 0, 0, x * xp.log(abs(x) / origin))
+    back = -(flat @ (growth * curvature)) @ flat
+    size = (curvature**2 * back**2 * x**2).sum() ** 0.5 / extent(back, curvature)
+    return xp.where(extent(back, curvature) > DRIFT * size, back, 0)
+
+
+def is_scale_free(site: Site, entries: Array) -> Array:
+    """Whether the cost depends only on the ratios of those entries, as it does on a direction.
+
+    Such a valley ends at zero, in 0 / 0, and so is as lopsided as an asymptote.
+    """
+    x, xp = site.x, namespace(site.x)
+    entries = entries | (abs(x) < WIDE * abs(x * entries).max())  # too small to have shown
+    trials = xp.stack([x, generic(x), x * 0]) * tiny(x.dtype) ** 0.1
+    points = site.objective.clip(xp.where(entries, trials, x))
+    shrunk, turned, at_zero = abs(for_each(site.cost, points) - site.local.cost)
+    return (shrunk <= site.noise(x)) & ~(turned <= site.noise(x)) & xp.isnan(at_zero)
+
+
 def lost_in_scatter(site: Site) -> Array:
     """Which entries have grown until the cost's rounding, which grows with them, hides them."""
     x, curvature = site.x, site.local.hessian_diagonal
-    has_grown = (abs(x) > SHORTEST_TAIL * namespace(x).maximum(abs(site.start), 1)) & ~site.local.held
+    has_grown = (
+        abs(x) > SHORTEST_TAIL * namespace(x).maximum(abs(site.start), 1)
+    ) & ~site.local.held
     return has_grown & (curvature * (WIDE * x) ** 2 < site.scatter)
 
 

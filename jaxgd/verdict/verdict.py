@@ -9,7 +9,7 @@ from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective
 from jaxgd.verdict import krylov
-from jaxgd.verdict.doubts import decide, drift, full_model
+from jaxgd.verdict.doubts import decide, full_model
 from jaxgd.verdict.edges import at_singularity
 from jaxgd.verdict.finding import Cause, Finding, Kind
 from jaxgd.verdict.local import Local, is_finite, without_model
@@ -17,7 +17,7 @@ from jaxgd.verdict.optimality import Assessment, assess, distance_left, is_quadr
 from jaxgd.verdict.probes import Site
 from jaxgd.verdict.rules import follows_cost, misled_entries
 from jaxgd.verdict.tolerances import NEARBY
-from jaxgd.verdict.valleys import is_asymptote, lost_in_scatter, vanishing_widths
+from jaxgd.verdict.valleys import drift, is_asymptote, lost_in_scatter, vanishing_widths
 from jaxgd.verdict.ways import entries, follow, look_ahead
 
 __all__ = ["Cause", "Finding", "Kind", "by_step", "concluded", "examine"]

@@ -15,6 +15,29 @@ def test_it_works_under_jit_and_vmap(a):
     assert solve(np.stack([y, 2 * y]))["b0"] == approx(EXACT_A["b0"] * np.array([1, 2]))
 
 
+def test_on_values_it_compiles_nothing_and_keeps_to_a_step_budget(compiles):
+    best, info = jaxgd.argmin(lambda p: jnp.cosh(p - 3), 0, max_steps=1, full_output=True)
+    assert not compiles
+    assert (bool(info.converged), int(info.steps)) == (False, 1)
+    assert info.cost == approx(np.cosh(best - 3))
+    assert info.cost < np.cosh(3)
+
+
+def test_doubtful_points_get_the_same_verdicts_under_a_trace():
+    def cost(p, weights):
+        x, y = p
+        terms = [(x * y - 1) ** 2, x**3 + y**2, x**4 + y**2, (y - x**2) * (y - 3 * x**2) + x**6]
+        return weights @ jnp.stack(terms)
+
+    lowest = jax.vmap(lambda w: cost(jaxgd.argmin(cost, [0, 0], (w,)), w))(np.eye(4))
+    assert np.asarray(lowest) == approx([0, np.nan, 0, -4 / 27], nan_ok=True)
+
+
+def test_a_kink_is_found_under_a_trace():
+    median = jax.jit(lambda y: jaxgd.argmin(lambda p: jnp.sum(jnp.abs(p - y)), 0))
+    assert median(np.array([1.0, 2, 7])) == approx(2)
+
+
 def test_gradients_with_respect_to_args_are_those_of_least_squares(a):
     x, y = a
     gradient = jax.grad(lambda y: jaxgd.argmin(line, START, (x, y))["b1"])(y)
@@ -104,8 +127,8 @@ def test_nested_vmaps_and_their_gradients_match_the_closed_form():
 
     x = np.random.default_rng(0).uniform(1, 2, (2, 3, 50))
     nested = jax.vmap(jax.vmap(log_mean))
-    assert jax.jit(nested)(x) == approx(np.log(x.mean(2)))
-    slopes = jax.grad(lambda x: nested(x).sum())(x)
+    total, slopes = jax.jit(jax.value_and_grad(lambda x: nested(x).sum()))(x)
+    assert total == approx(np.log(x.mean(2)).sum())
     assert np.asarray(slopes) == approx(np.ones_like(x) / x.sum(2, keepdims=True))
 
 
