@@ -93,14 +93,15 @@ def _outer_sums(program: Program, leaves: int) -> tuple[Sum, ...]:
             after, rows = program.downstream(op.outputs), sizes[0]
             later = [other for other in program.ops if after.intersection(other.inputs[:1])]
             divisors = [program.literals.get(o.inputs[1]) for o in later if o.name == "div"]
-            is_divided = rows in divisors or 2 * rows in divisors
+            is_logged = any(other.name == "log" for other in later)
+            is_divided = (rows in divisors or 2 * rows in divisors) and not is_logged
             while maker is not None and maker.name == "neg":
                 maker = makers.get(maker.inputs[0])
             product = op if op.name == "dot_general" else maker
             factors = product.inputs if product is not None and product.name in PRODUCTS else ()
             counts = (s for s in factors if s not in varying and program.avals[s].size == rows)
             kind = is_divided, any(map(is_mean, later)), next(counts, None)
-            sums.append(Sum(position, rows, *kind, any(o.name == "log" for o in later)))
+            sums.append(Sum(position, rows, *kind, is_logged))
     return tuple(sums)
 
 

@@ -93,6 +93,7 @@ def is_better(
         new.converged
         & ~np.asarray(old.converged)
         & adds_little
+        & (chance_of_fall(total, new.chi_square, size - 1, dof) < FALSE_SIGNAL / 2)
         & (new.chi_square <= was * (1 + 1e-6))
     )
     return (is_clear & (dof > 0)) | is_rescue
