@@ -25,6 +25,7 @@ def fit_many(
     start: Any = None,
     sigma: Any = None,
     *,
+    sigma_x: Any = None,
     by: Any = None,
     absolute_sigma: bool = False,
     noise: str | None = None,
@@ -37,9 +38,9 @@ def fit_many(
 ) -> Fits:
     """What `fit` gives for each row of `ys`, computed many at a time.
 
-    `x` and `sigma` are shared, unless they have the shape of `ys`. A parameter's start is shared,
-    unless it has a value for each row. A data set that cannot be fitted gets its own status and
-    message and spoils no other; one warning counts them.
+    `x`, `sigma` and `sigma_x` are shared, unless they have the shape of `ys`. A parameter's start
+    is shared, unless it has a value for each row. A data set that cannot be fitted gets its own
+    status and message and spoils no other; one warning counts them.
 
     With `by`, a column of labels, `x`, `ys` and `sigma` are columns of a long table, and each group
     of rows is a data set.
@@ -59,9 +60,9 @@ def fit_many(
     options = Options(bounds, noise, absolute_sigma, loss, loss_scale, missing, progress, device)
     datasets: Datasets | LongTable
     if by is None:
-        read, starts, datasets = read_datasets(model, x, ys, start, sigma, options)
+        read, starts, datasets = read_datasets(model, x, ys, start, sigma, sigma_x, options)
     else:
-        table = read_long_table(x, ys, sigma, by, options)
+        table = read_long_table(x, ys, sigma, by, options, sigma_x)
         read, starts = starts_by_label(model, start, bounds, table.groups)
         read, datasets = table.settled(read), table
     refuse_too_many(read.layout.size)

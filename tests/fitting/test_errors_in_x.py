@@ -91,12 +91,11 @@ def test_it_combines_with_gaps_series_a_loss_groups_and_profiles():
 
 
 def test_intervals_cover_what_they_claim():
-    random, hits = np.random.default_rng(2), []
-    for _ in range(300):
-        x, y = random.normal([TRUE, numpy_decay(TRUE, 3, 0.8)], [SX, SY])
-        low, high = jaxgd.fit(decay, x, y, [3, 1], SY, sigma_x=SX).interval()
-        hits.append(low[1] < 0.8 < high[1])
-    assert is_about(hits, 0.95)
+    points = np.random.default_rng(2).normal(
+        [TRUE, numpy_decay(TRUE, 3, 0.8)], [SX, SY], (500, 2, 40)
+    )
+    low, high = jaxgd.fit_many(decay, *points.swapaxes(0, 1), [3, 1], SY, sigma_x=SX).interval()
+    assert is_about((low[:, 1] < 0.8) & (high[:, 1] > 0.8), 0.95)
 
 
 @pytest.mark.parametrize(
@@ -125,3 +124,17 @@ def test_errors_in_x_may_be_large_beside_a_wave_or_small_beside_a_timestamp():
     assert fit.chi_square <= odr(wave, x, y, [1, 6], 0.1, 0.03).sum_square * (1 + 1e-9)
     far = jaxgd.fit(lambda x, a, b: decay(x - 2.4e6, a, b), X + 2.4e6, Y, [3, 1], SY, sigma_x=SX)
     assert far.params == approx(jaxgd.fit(decay, X, Y, [3, 1], SY, sigma_x=SX).params)
+
+
+@pytest.mark.parametrize("form", ["shared", "own", "long"])
+def test_fit_many_gives_each_data_set_its_own_fit(form):
+    ys, xs = Y + np.arange(150)[:, None] * Y / 100, np.tile(X, (150, 1))
+    if form == "long":
+        options = {"sigma_x": np.tile(SX, 150), "by": np.arange(150).repeat(40)}
+        fits = jaxgd.fit_many(decay, xs.ravel(), ys.ravel(), [3, 1], np.tile(SY, 150), **options)
+    else:
+        x, sx = (X, SX) if form == "shared" else (xs, xs * 0 + SX)
+        fits = jaxgd.fit_many(decay, x, ys, [3, 1], SY, sigma_x=sx)
+    expected = odr(lambda x, _, *p: numpy_decay(x, *p), X, ys[99], [3, 1], SX, SY)
+    assert fits.params[99] == approx(expected.beta) == fits[99].params
+    assert fits.stderr[99] == approx(expected.sd_beta, rel=1e-4)

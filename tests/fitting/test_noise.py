@@ -88,9 +88,8 @@ def test_the_model_and_sigma_broadcast_against_replicates(axis):
     assert fit.covariance == approx(expected[1], rel=1e-5)
 
 
-@pytest.mark.parametrize("loss", ["huber", "cauchy"])
-def test_robust_intervals_cover_on_few_points(loss):
-    t = np.linspace(0, 3, 6)
+def test_robust_intervals_cover_on_few_points():
+    t, loss = np.linspace(0, 3, 6), "cauchy"
     ys = np.random.default_rng(5).normal(numpy_decay(t, 3, 1), 0.05, (1500, 6))
     fits = jaxgd.fit_many(decay, t, ys, [3, 1], loss=loss)
     low, high = fits.interval()

@@ -22,6 +22,7 @@ from jaxgd.inputs.arrays import Array
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.methods.linear import diagonal
 from jaxgd.problem.least_squares import Counts, LeastSquares
+from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.runtime.devices import OptionalSharding, split_batch
 from jaxgd.verdict.local import Local
 from jaxgd.verdict.optimality import assess
@@ -104,6 +105,9 @@ def _take_steps(
         return state.x, steps, state.done
 
     x = objective.clip(job.x)
+    if isinstance(objective, Orthogonal):  # first in y alone, as in `solve_if_plain`
+        near, _, done = descend(objective.ordinary(), x, limit * (job.x == job.start).all())
+        x = jnp.where(done, near, x)
     if not rules.finds_scale:
         x, steps, done = objective.evaluator.loop(descend, objective, x, limit)
         return Stepped(x, job.scale, steps, done)

@@ -1,7 +1,8 @@
 """The inputs of `fit_many` as arrays: which all fits share, and which have a row for each."""
 
+import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ from jaxgd.errors import InputError, JaxgdError
 from jaxgd.fitting.batches.buckets import Bucket, Own, by_program, swapped
 from jaxgd.fitting.batches.starts import is_named, read_starts
 from jaxgd.fitting.model import Model
-from jaxgd.fitting.noise import Normal
+from jaxgd.fitting.noise import InBoth, Normal
 from jaxgd.fitting.options import Options
+from jaxgd.fitting.reading.errors_in_x import with_errors_in_x
 from jaxgd.fitting.reading.observations import (
     Observations,
     read_noise,
@@ -23,7 +25,7 @@ from jaxgd.fitting.reading.observations import (
 )
 from jaxgd.fitting.reading.predictors import map_in_order, name_of, read_x
 from jaxgd.fitting.residuals import trace_model
-from jaxgd.inputs.arrays import Array, is_table, namespace, refuse_misaligned, to_array
+from jaxgd.inputs.arrays import Array, is_table, namespace, refuse_misaligned, to_array, to_floats
 from jaxgd.program.chaining import output_of
 from jaxgd.program.frozen import snapshot
 from jaxgd.runtime import devices
@@ -53,7 +55,8 @@ class Datasets:
 
     @property
     def own_sigma(self) -> bool:
-        return self.sigma is not None and self.sigma.shape == self.ys.shape
+        columns = (2,) if isinstance(self.noise, InBoth) else ()
+        return self.sigma is not None and self.sigma.shape == (*self.ys.shape, *columns)
 
     @property
     def writable(self) -> list[np.ndarray]:
@@ -81,16 +84,17 @@ class Datasets:
 
 
 def read_datasets(
-    function: Any, x: Any, ys: Any, start: Any, sigma: Any, options: Options
+    function: Any, x: Any, ys: Any, start: Any, sigma: Any, sigma_x: Any, options: Options
 ) -> tuple[Model, np.ndarray, Datasets]:
     """The model, a start for each data set, and the data sets."""
-    _refuse_misaligned(x, ys, sigma, start)
+    _refuse_misaligned({"x": x, "sigma": sigma, "sigma_x": sigma_x}, ys, start)
     sharding = devices.batch_sharding(devices.sharding_of((), options.device))
     ys = _read_ys(ys, sharding)
     sigma, noise = _read_sigma(sigma, ys, options, sharding)
 
     def assemble(model: Model, starts: np.ndarray) -> tuple[Model, np.ndarray, Datasets]:
         datasets = Datasets(*_read_x(model, x, ys.shape, sharding), ys, sigma, noise, name_of(x))
+        datasets = datasets if sigma_x is None else _with_errors_in_x(datasets, sigma_x)
         try:
             return trace_model(model, datasets.row(0))[0], starts, datasets
         except InputError as error:
@@ -104,9 +108,8 @@ def read_datasets(
     return assemble(*read_starts(function, start, options.bounds, ys.shape, assemble))
 
 
-def _refuse_misaligned(x: Any, ys: Any, sigma: Any, start: Any) -> None:
+def _refuse_misaligned(named: dict[str, Any], ys: Any, start: Any) -> None:
     """The rows of a frame are data sets, and those of a series are points, unless it is a start."""
-    named = {"x": x, "sigma": sigma}
     frames = {
         name: part
         for name, part in named.items()
@@ -117,6 +120,25 @@ def _refuse_misaligned(x: Any, ys: Any, sigma: Any, start: Any) -> None:
     )
     points = {name: part for name, part in named.items() if name not in frames}
     refuse_misaligned(points | {"ys": ys if isinstance(ys, list | tuple) else None})
+
+
+def _with_errors_in_x(datasets: Datasets, sigma_x: Any) -> Datasets:
+    ys, errors = datasets.ys, np.asarray(read_numbers(sigma_x, "sigma_x"))
+    if not hasattr(datasets.x, "shape") or datasets.x.shape not in (ys.shape, ys.shape[1:]):
+        raise InputError("With several predictors, sigma_x needs a long table and by=.")
+    if errors.shape not in ((), ys.shape[1:], ys.shape, (len(ys), 1)):
+        raise InputError(f"sigma_x has shape {errors.shape}, but ys has {ys.shape}.")
+    # The checks are those of one fit, on all the values at once.
+    shape = ys.shape if errors.ndim == 2 or datasets.own_sigma else ys.shape[1:]
+    flat = replace(datasets.row(0), x=np.zeros(math.prod(shape)))
+    if flat.sigma is not None and flat.noise.is_independent and flat.y.ndim == 1:
+        sigma = np.broadcast_to(np.asarray(datasets.sigma), shape).ravel()
+        flat = replace(flat, y=np.zeros_like(sigma, ys.dtype), sigma=sigma)
+    flat = with_errors_in_x(flat, np.broadcast_to(errors, shape).ravel())
+    if flat.sigma_x is None:
+        return datasets
+    x, sigma = np.array(to_floats(datasets.x, "x")), np.reshape(np.asarray(flat.sigma), (*shape, 2))
+    return replace(datasets, x=x, sigma=sigma, noise=flat.noise)
 
 
 def _read_ys(ys: Any, sharding: devices.OptionalSharding) -> Array:

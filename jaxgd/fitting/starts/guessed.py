@@ -88,7 +88,11 @@ def solve_guessed(
         first = first or solve(problem)
     except NotFiniteError as error:
         raise NotFiniteError(f"{error}{KEPT.format(found.tried)} Give a start.") from None
-    return replace(first, message=first.message + KEPT.format(found.tried))
+    message = first.message + KEPT.format(found.tried)
+    if second is not None and first.status != second.status == Status.CONVERGED:
+        values = (f"{model.shown.name(i)} = {v:.4g}" for i, v in enumerate(second.finding.x))
+        message += f" If you trust its best all the same, start from {', '.join(values)}."
+    return replace(first, message=message)
 
 
 def _standings(first: Solution | None, second: Solution, is_robust: bool) -> list[Standing]:
