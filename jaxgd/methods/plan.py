@@ -111,7 +111,9 @@ def plan_for(objective: Objective, method: Any, x: Array, traceable: bool = Fals
     if objective.constraints is not None:
         return constrained_plan(objective, traceable, method)
     stages = default_plan(objective) if method is None else plan(bind(method, objective, x))
-    return [stage for stage in stages if stage.method.compiles or not traceable]
+    # Proximal Newton is quicker from Python, but can be traced.
+    kept = (s for s in stages if s.method.compiles or isinstance(s.method, ProximalNewton))
+    return list(kept) if traceable else stages
 
 
 def plan(method: Method) -> list[Stage]:
