@@ -10,8 +10,9 @@ import jax
 import jaxgd
 from jaxgd.runtime.devices import cores
 
-PARTS = ("descent", "first_call", "methods", "fitting", "large_data")
-EXTRA = ("scaling", "gpu")
+PARTS = ("first_call", "descent", "large_data", "methods", "constraints", "argmin", "lasso")
+PARTS += ("training", "fitting")
+EXTRA = ("fitting_tasks", "scaling", "gpu")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
