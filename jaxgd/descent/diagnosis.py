@@ -123,9 +123,9 @@ def _why_short(descent: Descent, status: Status, finding: Finding) -> str:
         return _why_stalled(descent, finding)
     if isinstance(objective, LeastSquares):
         return "The model may have more parameters than the data can pin down. Try a nearer start."
-    crawl = (
-        rates.too_slow(objective, method, finding) if isinstance(method, GradientDescent) else ""
-    )
+    crawl = ""
+    if isinstance(method, GradientDescent) and not objective.traits.corners:
+        crawl = rates.too_slow(objective, method, finding)
     if crawl or status in CHOSEN:
         return crawl
     return "Continue with jaxgd.resume(run)" + ("." if method.adaptive else f", or {LEAVE_OUT}.")

@@ -167,6 +167,23 @@ def test_the_zeros_do_not_depend_on_units(cost_unit, unit):
     same(jaxgd.minimize(cost, zeros(150)).params["w"] / units, expected)
 
 
+@pytest.mark.parametrize(
+    "predictor",
+    [
+        lambda w: w @ X.T,
+        lambda w: (X @ w[:, None])[:, 0],
+        lambda w: (2 * X[:, ::-1]) @ (w[::-1] / 2),
+        lambda w: X[:, :50] @ w[:50] + X[:, 50:] @ w[50:],
+    ],
+)
+def test_the_product_may_be_spelled_in_any_way(predictor):
+    def cost(p):
+        return jnp.mean((predictor(p["w"]) + p["b"] - Y) ** 2) / 2 + 0.1 * abs(p["w"]).sum()
+
+    expected = linear_model.Lasso(0.1, tol=1e-13).fit(X, Y).coef_
+    same(jaxgd.minimize(cost, zeros(150)).params["w"], expected)
+
+
 def test_float32_has_the_same_zeros():
     run = jaxgd.minimize(lasso, zeros(150, np.float32), (np.float32(X), np.float32(Y), 0.1))
     same(run.params["w"], linear_model.Lasso(0.1, tol=1e-13).fit(X, Y).coef_, 1e-4)

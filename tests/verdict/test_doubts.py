@@ -268,6 +268,20 @@ def test_a_wrong_custom_rule_is_named(factor):
     assert "custom_jvp rule of falling" in message
 
 
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (with_rule(2), DECAY),
+        (lambda x, a, k: a * jnp.exp(-k * x), (T == 0) - DECAY / 100),
+        (lambda x, a, c: jnp.where(x < c, a, 0), DECAY),
+    ],
+)
+def test_fit_many_refuses_what_fit_does(model, y):
+    refusal(model, y, [1, 1])
+    with warnings.catch_warnings(action="ignore", category=jaxgd.ConvergenceWarning):
+        assert not jaxgd.fit_many(model, T, np.stack([y, 2 * y]), [1, 1]).converged.any()
+
+
 def test_a_right_custom_rule_changes_nothing():
     plain = jaxgd.fit(lambda x, a, k: a * jnp.exp(-k * x), T, DECAY, [1, 1])
     assert jaxgd.fit(with_rule(1), T, DECAY, [1, 1]).stderr == approx(plain.stderr)
