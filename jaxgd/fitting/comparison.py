@@ -32,10 +32,8 @@ def compare(simple: Fit, rich: Fit) -> Comparison:
     simple, rich = sorted(fits, key=_parameters)
     test, statistic, p_value, message = None, None, None, _why_no_test(simple, rich)
     if not message:
-        added, fall = (
-            _parameters(rich) - _parameters(simple),
-            max(simple.chi_square - rich.chi_square, 0),
-        )
+        added = _parameters(rich) - _parameters(simple)
+        fall = max(simple.chi_square - rich.chi_square, 0)
         if simple.model.data.noise.is_known:
             test, statistic, p_value = "likelihood ratio", fall, float(chance_of(fall, 0, added))
         else:

@@ -48,16 +48,9 @@ class Fitted:
         reach = self.spread.reach(level)
 
         def ends(value: np.ndarray, error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            if not self.is_counts:
-                return value - reach * error, value + reach * error
-            with np.errstate(all="ignore"):  # by factors, since a mean is never negative
-                factor = np.exp(reach * error / value)
-                high = np.where(
-                    error < value, value * factor, value * np.e**reach + reach * (error - value)
-                )
-                return np.where(value > 0, value / factor, value), np.where(
-                    value > 0, high, value + reach * error
-                )
+            if self.is_counts:
+                return _by_factors(value, error, reach)
+            return value - reach * error, value + reach * error
 
         return Interval(*self._at(x, by, self._with_errors, ends))
 
@@ -89,11 +82,10 @@ class Fitted:
         return Interval(*self._at(x, by, self._with_errors, ends))
 
     def _common_sigma(self) -> np.ndarray:
+        sigma = np.ravel(1.0 if self.data.sigma is None else self.data.sigma)
         if not self.data.noise.is_independent or self.data.sigma_x is not None:
             reason = "The errors of the fitted points are correlated, or in x too"
-        elif (
-            (sigma := np.ravel(1.0 if self.data.sigma is None else self.data.sigma)) == sigma[0]
-        ).all():
+        elif (sigma == sigma[0]).all():
             return sigma[0]
         else:
             reason = "The fitted points have unequal sigmas"
@@ -144,6 +136,17 @@ class Fitted:
             return None, "The counts are too few for the deviance to test the model. Merge bins."
         note = "From the deviance, with its mean and variance at the fitted counts."
         return float(chance_of(fit.chi_square, *self.law)), note
+
+
+@np.errstate(all="ignore")
+def _by_factors(mean: np.ndarray, error: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """An interval in the logarithm, since a mean is never negative.
+
+    Once the error exceeds the mean, the upper end grows only in step with the error.
+    """
+    factor = np.exp(reach * error / mean)
+    high = np.where(error < mean, mean * factor, mean * np.e**reach + reach * (error - mean))
+    return np.where(mean > 0, mean / factor, mean), np.where(mean > 0, high, mean + reach * error)
 
 
 def _new_counts(mean: np.ndarray, error: np.ndarray, level: float) -> list[np.ndarray]:

@@ -16,6 +16,7 @@ from jaxgd.methods.levenberg_marquardt import FIRST_DAMPING
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.least_squares import LeastSquares
 from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import either
 from jaxgd.verdict.tolerances import SLACK
 
 STUCK = 1e14  # damping at which a step no longer changes any digit
@@ -86,11 +87,7 @@ def descend(
             eased = dampings * np.maximum(1 - (2 * gain - 1) ** 3, 0.1)
             dampings = np.where(good, eased, np.maximum(dampings, eps**0.5) * growth)
             growth = np.where(good, 2, growth * 2)
-            now = (
-                new
-                if good.all()
-                else jax.tree.map(lambda a, b, g=good: np.where(g, a.T, b.T).T, new, now)
-            )
+            now = new if good.all() else either(good, new, now)
             scale = np.maximum(np.abs(now.curvature.diagonal()), scale / 4)
     return Descended(ends, done, steps)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgd.fitting.noise import Weighed
 from jaxgd.fitting.solve import Solution, least_squares_model, solve
+from jaxgd.fitting.summary import Robust
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.linear import diagonal
 from jaxgd.problem.least_squares import LOSSES, LeastSquares
@@ -113,9 +114,8 @@ def _sizes_by_counting(objective: LeastSquares, x: Array, ranks: Array) -> Array
     return jax.lax.fori_loop(0, width - 1, with_bit, zeros).view(sizes.dtype)
 
 
-def robust_errors(solution: Solution, data: Weighed) -> tuple[Solution, tuple[float, float], float]:
-    """The solution with the curvature of least squares; the factor on the errors from that, with
-    its degrees of freedom; and the mean curvature of the loss."""
+def robust_errors(solution: Solution, data: Weighed) -> tuple[Solution, Robust]:
+    """The solution with the curvature of least squares, and what the loss makes of its errors."""
     objective, finding = solution.objective, solution.finding
     plain = least_squares_model(solution, replace(objective, loss=None))
     solution = replace(solution, finding=replace(finding, local=plain))
@@ -125,7 +125,8 @@ def robust_errors(solution: Solution, data: Weighed) -> tuple[Solution, tuple[fl
     if solution.status == Status.CONVERGED and not is_honest:
         message = too_small(objective.scale)
         solution, factor = replace(solution, status=Status.STALLED, message=message), math.inf
-    return solution, (float(factor), float(robust_dof(data.points - root.shape[1]))), float(slope)
+    dof = robust_dof(data.points - root.shape[1])
+    return solution, Robust(float(factor), float(dof), float(slope))
 
 
 def too_small(scale: Array) -> str:

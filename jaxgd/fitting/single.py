@@ -9,7 +9,7 @@ from jaxgd.fitting.fitted import Fitted
 from jaxgd.fitting.goodness import deviance_law, deviance_moments
 from jaxgd.fitting.intervals.binding import kept_inside
 from jaxgd.fitting.intervals.profile import Landscape
-from jaxgd.fitting.intervals.spread import on_bound, released_by, spread_of
+from jaxgd.fitting.intervals.spread import Spread, on_bound, released_by, spread_of
 from jaxgd.fitting.lockstep import Stack
 from jaxgd.fitting.model import KeptModel, Model
 from jaxgd.fitting.options import Options, refuse_too_many
@@ -21,6 +21,7 @@ from jaxgd.fitting.solve import Solution, solve
 from jaxgd.fitting.starts.guessed import solve_guessed
 from jaxgd.fitting.statistics import sum_of_squares
 from jaxgd.fitting.summary import Ending, Misfit, summarise
+from jaxgd.inputs.arrays import Array
 from jaxgd.problem.bounds import Bounds
 from jaxgd.problem.constraints import by_key
 from jaxgd.problem.least_squares import Counts, LeastSquares
@@ -39,62 +40,67 @@ def fit_model(model: Model, start: np.ndarray, data: Observations, options: Opti
     residuals = with_residuals(predictions, data, weighed)
     problem = least_squares(model, residuals, data.noise, start, options.bounds, options.device)
     problem = with_constraints(problem, model, options.constraints)
-    refuse_too_few(
-        weighed.points, start.size, problem.objective.bounds, problem.objective.constraints
-    )
+    box, feasible = problem.objective.bounds, problem.objective.constraints
+    refuse_too_few(weighed.points, start.size, box, feasible)
 
-    def solved(problem: Problem) -> Solution:
+    solution, robust = _solved(problem, model, data, options), None
+    if options.loss is not None:
+        solution, robust = robust_errors(solution, weighed)
+    objective, x = solution.objective, solution.finding.x
+    spread, law = _spread(solution, model, robust is not None)
+
+    data = data.copied(_placed_copies(problem))
+    kept = KeptModel(model, data.x, predictions)
+    frozen = {key: one.frozen() for key, one in by_key(options.constraints).items()}
+    refit = Refit(kept, data, objective.bounds, objective.loss, objective.scale, frozen)
+    fitted = Fitted(kept, data, replace(spread, refit=refit), options.loss, law)
+
+    scaled = solution.scaled()
+    chi_square, total = _chi_square(solution, scaled), data.noise.total(weighed, options.centred)
+    misfit = Misfit(chi_square, float(total), weighed.points, float(weighed.constant))
+    if isinstance(objective, Orthogonal):
+        fitted, scaled = replace(fitted, distances=-scaled), LeastSquares.residuals(objective, x)
+    device = devices.describe(objective.sharding)
+    ending = Ending(solution.status, solution.message, solution.steps, solution.method, device)
+    differences = data.noise.differences(scaled, weighed)
+    return summarise(fitted, misfit, differences, ending, robust, solution.standing)
+
+
+def _solved(problem: Problem, model: Model, data: Observations, options: Options) -> Solution:
+    def from_its_start(problem: Problem) -> Solution:
         if options.loss is None:
             return solve(problem, options.progress)
         return solve_robustly(problem, options.loss, options.loss_scale, options.progress)
 
     if model.guessed:
-        solution = solve_guessed(problem, model, data, solved, options.loss is not None)
-    else:
-        solution = solved(problem)
-    robust, unit, law = None, 1.0, None
-    if options.loss is not None:
-        solution, robust, unit = robust_errors(solution, weighed)
-    objective, x, local = solution.objective, solution.finding.x, solution.finding.local
-    data = data.copied(_placed_copies(problem))
-    kept = KeptModel(model, data.x, predictions)
-    frozen = {key: one.frozen() for key, one in by_key(options.constraints).items()}
-    refit = Refit(kept, data, objective.bounds, objective.loss, objective.scale, unit, frozen)
-    spread = replace(spread_of(model.shown, x, local, objective.bounds), refit=refit)
-    if objective.bounds is not None and on_bound(objective.bounds, x).any():
-        gram = replace(objective, loss=None if robust else objective.loss).normal_equations(x)[2]
-        spread = replace(spread, released=released_by(gram, objective, solution.standing))
-    if isinstance(objective, Counts):
-        moments = objective.fetch(deviance_moments, x)
-        law = deviance_law(moments, sum_of_squares(moments.pull @ spread.root), spread.rank)
-    if isinstance(objective, Counts) and solution.standing is None:
-        with np.errstate(all="ignore"):  # its errors are from the Hessian, as any likelihood's are
-            observed = from_gram(objective, x)
-        spread = replace(spread, root=observed.axes) if observed.is_regular else spread
+        return solve_guessed(problem, model, data, from_its_start, options.loss is not None)
+    return from_its_start(problem)
 
-    scaled = solution.scaled()
-    is_exact = isinstance(objective, Counts) or (
-        scaled.dtype == np.float64 and local.root is not None
-    )
-    # Squares of float32 values leave its range in units that are not at all extreme.
-    chi_square = 2 * float(local.cost) if is_exact else float(sum_of_squares(scaled))
-    device = devices.describe(objective.sharding)
-    fitted = Fitted(kept, data, spread, options.loss, law)
-    if isinstance(objective, Orthogonal):
-        fitted, scaled = replace(fitted, distances=-scaled), LeastSquares.residuals(objective, x)
-    return summarise(
-        fitted,
-        Misfit(
-            chi_square,
-            float(data.noise.total(weighed, options.centred)),
-            weighed.points,
-            float(weighed.constant),
-        ),
-        data.noise.differences(scaled, weighed),
-        Ending(solution.status, solution.message, solution.steps, solution.method, device),
-        robust,
-        solution.standing,
-    )
+
+def _spread(solution: Solution, model: Model, is_robust: bool) -> tuple[Spread, Any]:
+    """The errors for a noise of 1; and for counts, the law of their deviance."""
+    objective, x = solution.objective, solution.finding.x
+    spread = spread_of(model.shown, x, solution.finding.local, objective.bounds)
+    if objective.bounds is not None and on_bound(objective.bounds, x).any():
+        gram = (replace(objective, loss=None) if is_robust else objective).normal_equations(x)[2]
+        spread = replace(spread, released=released_by(gram, objective, solution.standing))
+    if not isinstance(objective, Counts):
+        return spread, None
+    moments = objective.fetch(deviance_moments, x)
+    law = deviance_law(moments, sum_of_squares(moments.pull @ spread.root), spread.rank)
+    with np.errstate(all="ignore"):  # its errors are from the Hessian, as any likelihood's are
+        observed = from_gram(objective, x)
+    is_usable = observed.is_regular and solution.standing is None
+    return replace(spread, root=observed.axes) if is_usable else spread, law
+
+
+def _chi_square(solution: Solution, scaled: Array) -> float:
+    """Squares of float32 values leave its range in units that are not at all extreme."""
+    local = solution.finding.local
+    is_exact = scaled.dtype == np.float64 and local.root is not None
+    if is_exact or isinstance(solution.objective, Counts):
+        return 2 * float(local.cost)
+    return float(sum_of_squares(scaled))
 
 
 def _placed_copies(problem: Problem) -> dict[int, object]:
@@ -114,7 +120,6 @@ class Refit:
     box: Bounds | None
     loss: str | None
     scale: float | None
-    unit: float
     constraints: dict[Any, Any]
 
     def landscape(self, x: np.ndarray) -> Landscape:
@@ -123,10 +128,5 @@ class Refit:
         problem = least_squares(model, residuals, data.noise, x, self.box)
         objective = with_constraints(problem, model, self.constraints).objective
         stack = Stack(replace(objective, loss=self.loss, scale=self.scale), {})  # type: ignore[call-arg]
-        return Landscape(
-            x,
-            self.box,
-            objective.eps,
-            kept_inside(stack.points, objective.constraints, x),
-            unit=self.unit,
-        )
+        evaluate = kept_inside(stack.points, objective.constraints, x)
+        return Landscape(x, self.box, objective.eps, evaluate)

@@ -22,6 +22,15 @@ class Misfit(NamedTuple):
     constant: Array
 
 
+class Robust(NamedTuple):
+    """Under a robust loss: the factor on the errors of least squares, its degrees of freedom, and
+    the mean curvature of the loss."""
+
+    scatter: float
+    dof: float
+    curvature: float
+
+
 class Ending(NamedTuple):
     status: Status
     message: str
@@ -35,18 +44,18 @@ def summarise(
     misfit: Misfit,
     residuals: np.ndarray,
     ending: Ending,
-    robust: tuple[float, float] | None = None,
+    robust: Robust | None = None,
     standing: Standing | None = None,
 ) -> Fit:
-    """`fitted.spread` is yet to be scaled: by the noise, or by `robust`'s scatter and its dof."""
+    """`fitted.spread` is yet to be scaled: by the noise, or as `robust` says."""
     spread, is_known = fitted.spread, fitted.data.noise.is_known
     chi_square, total, points, constant = misfit
     numbers = goodness(chi_square, total, points, spread.rank, constant, is_known)
     facts: dict[str, Any] = {name: value.item() for name, value in numbers.items()}
     scatter, dof = math.sqrt(facts["reduced_chi_square"]), max(facts["dof"], 1)
-    scatter, dof = robust or ((1.0, math.inf) if is_known else (scatter, dof))
+    scatter, dof, curvature = robust or ((1.0, math.inf, 1.0) if is_known else (scatter, dof, 1.0))
     converged = ending.status == Status.CONVERGED
-    spread = replace(spread, scatter=scatter, dof=dof)
+    spread = replace(spread, scatter=scatter, dof=dof, curvature=curvature)
     if not (converged and math.isfinite(scatter)):
         spread = replace(spread, refit=None)
     if standing is not None:  # the cost is half the chi-square

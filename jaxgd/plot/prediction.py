@@ -54,16 +54,12 @@ class Prediction(NamedTuple):
         A model that holds only at the data, as one that sums or convolves them, is drawn there.
         """
         some = np.linspace(0, len(along) - 1, min(len(along), CURVE_POINTS), dtype=int)
-        # Out of order, so that a model which mixes rows cannot agree at the data by chance.
-        points = np.concatenate([along[some], _spanning(along)])
-        shuffled = np.random.default_rng(0).permutation(points.size)
+        points = np.union1d(along[some], _spanning(along))  # in order, as an ODE solver needs
         _, (leaf,), treedef = trees.flatten(self.x)
-        x = treedef.unflatten([points[shuffled].reshape(-1, *[1] * (np.ndim(leaf) > 1))])
-        values = self._between(x, shuffled.argsort()[: some.size], points.size, self.fitted[some])
+        x = treedef.unflatten([points.reshape(-1, *[1] * (np.ndim(leaf) > 1))])
+        values = self._between(x, points.searchsorted(along[some]), points.size, self.fitted[some])
         if values is None:
             x, points, values = None, along, self.fitted
-        else:
-            points = points[shuffled]
         order = np.argsort(points)
         order = order[thinning.outline(values[order])]
         band = self.band and Interval(*(np.ravel(edge)[order] for edge in self.band(x)))
@@ -76,13 +72,8 @@ class Prediction(NamedTuple):
         except (TypeError, ValueError, IndexError):
             return None
         slack = AGREEMENT * np.abs(known[np.isfinite(known)]).max(initial=0)
-        return (
-            values
-            if (
-                ~(abs(values[at] - known) > slack) & (np.isnan(values[at]) <= np.isnan(known))
-            ).all()
-            else None
-        )
+        is_known = ~np.isnan(known)
+        return values if np.allclose(values[at][is_known], known[is_known], 0, slack) else None
 
 
 def _spanning(along: np.ndarray) -> np.ndarray:
@@ -115,54 +106,45 @@ def lone_predictor(
 
 def of_fit(fit: Fit, level: float | None) -> list[Prediction]:
     """A series for each group and each part of a complex y, with a confidence band at `level`."""
-    data, groups = fit.model.data, fit.model.groups
     if level is not None:
         fit.spread.reach(level)  # refuses a bad one before anything is drawn
-    y, left, sigma = np.asarray(fit.y), np.asarray(fit.residuals), data.noise.deviations(data.sigma)
-    sigma = None if sigma is None else np.broadcast_to(np.asarray(sigma) * _scatter(fit), y.shape)
-    along = lone_predictor(fit.x, data.shape, data.names[0])
-    if along is not None and data.picked is not None:
-        along = along[0], along[1][data.picked.ravel()]
-    in_x = None if data.sigma_x is None else data.sigma_x[:, 0] * _scatter(fit)
+    parts = {"real": np.real, "imaginary": np.imag} if np.iscomplexobj(fit.y) else {None: np.real}
+    groups, found = fit.model.groups, []
+    for i, label in enumerate([None] if groups is None else groups.labels.tolist()[:MAX_SERIES]):
+        for kind, part in parts.items():
+            rows = slice(None) if groups is None else groups.rows(i)
+            name = ", ".join(str(word) for word in (label, kind) if word is not None)
+            found.append(_series(fit, rows, label, part, level)._replace(label=name))
+    return found
 
-    def series(rows: Any, label: Any, part: Callable[[Any], Any], name: str | None) -> Prediction:
-        def flat(array: Any) -> Any:
-            return None if array is None else part(np.reshape(array, y.shape)[rows]).ravel()
 
-        def band(x: Any) -> Interval:
-            """At `x`, or else at the data."""
-            at = rows_of(fit.x, rows, len(y)) if groups is not None else fit.x
-            ends = map(part, fit.confidence_band(at if x is None else x, level or 0, label))
-            return Interval(*(ends if x is not None else (_like_y(e, fit, rows) for e in ends)))
+def _series(fit: Fit, rows: Any, by: Any, part: Any, level: float | None) -> Prediction:
+    """The real or imaginary `part` of some `rows`, which are those of any group `by`."""
+    data = fit.model.data
 
-        def predict(x: Any) -> Any:
-            return part(fit.predict(x, label))
+    def flat(array: Any) -> np.ndarray:
+        return part(np.broadcast_to(np.asarray(array), data.y.shape)[rows]).ravel()
 
-        values, bars, fitted = flat(y), flat(sigma), flat(y - left)
-        pulls = None if bars is None else flat(left) / bars
-        if fit.model.distances is not None:
-            pulls = flat(fit.model.distances) / _scatter(fit)
-        if fit.model.is_counts:  # the roots of the deviances, which are nearly normal at low counts
-            bars, deviances = np.sqrt(values), 2 * half_deviances(fitted, values)
-            pulls = np.copysign(np.sqrt(deviances.clip(0)), flat(left))
-        place = along and (along[0], along[1].reshape(y.shape)[rows].ravel())
-        shown = None if level is None else band
-        return Prediction(
-            fit.x, values, bars, fitted, predict, shown, place, flat(in_x), pulls, name
-        )
+    def band(x: Any) -> Interval:
+        """At `x`, or else at the data."""
+        if x is not None:
+            return Interval(*map(part, fit.confidence_band(x, level or 0, by)))
+        own = fit.x if by is None else rows_of(fit.x, rows, len(data.y))
+        return Interval(*(_like_y(end, fit, rows) for end in band(own)))
 
-    parts = {"real": np.real, "imaginary": np.imag} if np.iscomplexobj(y) else {None: np.real}
-    labels = [None] if groups is None else groups.labels.tolist()
-    return [
-        series(
-            slice(None) if groups is None else groups.rows(i),
-            label,
-            part,
-            ", ".join(str(word) for word in (label, kind) if word is not None) or None,
-        )
-        for i, label in enumerate(labels[:MAX_SERIES])
-        for kind, part in parts.items()
-    ]
+    y, left, sigma = flat(data.y), flat(fit.residuals), data.noise.deviations(data.sigma)
+    bars = None if sigma is None else flat(sigma) * _scatter(fit)
+    pulls, in_x = None if bars is None else left / bars, None
+    if data.sigma_x is not None:
+        pulls = flat(fit.model.distances) / _scatter(fit)
+        in_x = flat(data.sigma_x[:, 0]) * _scatter(fit)
+    if fit.model.is_counts:  # the roots of the deviances, which are nearly normal at low counts
+        deviances = 2 * half_deviances(y - left, y)
+        bars, pulls = np.sqrt(y), np.copysign(np.sqrt(deviances.clip(0)), left)
+    if (along := lone_predictor(fit.x, data.shape, data.names[0])) is not None:
+        along = along[0], _like_y(along[1].reshape(data.shape)[rows], fit, rows).ravel()
+    curves = lambda x: part(fit.predict(x, by)), None if level is None else band
+    return Prediction(fit.x, y, bars, y - left, *curves, along, in_x, pulls)
 
 
 def _scatter(fit: Fit) -> float:
@@ -171,7 +153,7 @@ def _scatter(fit: Fit) -> float:
 
 
 def _like_y(values: np.ndarray, fit: Fit, rows: Any) -> np.ndarray:
-    """The model's values at the data, with one for each point that was fitted."""
+    """Values at the data's x, with one for each point that was fitted."""
     data = fit.model.data
     shape = data.shape if data.picked is not None else data.y[rows].shape
     spread = np.broadcast_to(

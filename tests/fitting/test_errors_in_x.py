@@ -127,7 +127,9 @@ def test_errors_in_x_may_be_large_beside_a_wave_or_small_beside_a_timestamp():
 
 
 @pytest.mark.parametrize("form", ["shared", "own", "long"])
-def test_fit_many_gives_each_data_set_its_own_fit(form):
+def test_fit_many_gives_each_data_set_its_own_fit(form, monkeypatch):
+    monkeypatch.setattr("jaxgd.runtime.budget.forced", True)
+    monkeypatch.setattr("jaxgd.fitting.batches.batcher.Batcher.repays_batch", lambda *_: True)
     ys, xs = Y + np.arange(150)[:, None] * Y / 100, np.tile(X, (150, 1))
     if form == "long":
         options = {"sigma_x": np.tile(SX, 150), "by": np.arange(150).repeat(40)}

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from jax.experimental.ode import odeint
 
 import jaxgd
 from jaxgd import plot
@@ -163,3 +164,11 @@ def test_an_image_is_shown_as_data_model_and_residual():
     assert data == pytest.approx(pixels, nan_ok=True)
     assert model[1] == pytest.approx(result.predict(grid)[1])
     assert left == pytest.approx(data - model, nan_ok=True)
+
+
+def test_the_solution_of_an_ode_is_drawn_between_the_data():
+    t = np.arange(4.0)
+    result = jaxgd.fit(lambda t, k: odeint(lambda u, _: -k * u, 1.0, t), t, 0.5**t, [0.5])
+    points, values = labelled(plot.fit(result, level=None)[0], "model").get_data()
+    assert len(points) > 100
+    assert values == pytest.approx(0.5**points, rel=1e-5)

@@ -58,10 +58,7 @@ class Bucket:
     def prepared(self, model: Model, options: Options) -> "Prepared":
         first, noise = self.first, self.first.noise
         drops = (self.is_padded or options.missing == "drop") and noise.is_independent
-        weighing, sigma = (
-            Weighing(noise, drops),
-            None if self.own.sigma is not None else first.sigma,
-        )
+        weighing, sigma = Weighing(noise, drops), first.sigma if self.own.sigma is None else None
         with np.errstate(all="ignore"):
             present = np.ones(first.y.shape, bool) if drops else None
             weighed = noise.weighed(first.y, first.sigma, present)

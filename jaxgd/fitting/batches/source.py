@@ -100,13 +100,9 @@ class Source:
             dof = robust_dof(dof)
         elif self._is_known:
             dof = np.full(1, math.inf)
-        box, reach = (
-            read_bounds(self.options.bounds, self.layout),
-            half_width(level, np.maximum(dof, 1)),
-        )
-        return Interval(
-            *map(self.layout.tree, first_order(x, errors, released, box, reach[:, None]))
-        )
+        box = read_bounds(self.options.bounds, self.layout)
+        reach = half_width(level, np.maximum(dof, 1))[:, None]
+        return Interval(*map(self.layout.tree, first_order(x, errors, released, box, reach)))
 
     @property
     def _is_known(self) -> bool:
@@ -130,22 +126,17 @@ class Source:
         return np.asarray(datasets.ys[self.rows]) - values.reshape(len(values), *shape)
 
     def predict(self, x: Any) -> Any:
-        model, datasets, vectors = (
-            self.kept.restored(),
-            self.datasets,
-            self.numbers["params"][self.rows],
-        )
+        model, datasets = self.kept.restored(), self.datasets
+        vectors = self.numbers["params"][self.rows]
         if x is None and (isinstance(datasets, LongTable) or datasets.own_x):
             self._refuse_changed(self.rows)
             values: Any = self._at_own_x(model)
         else:
             function = model.at(datasets.row(0).x if x is None else self.kept.read(x))
             values = values_at_each(function, model.layout, vectors, {}, self.rows)
-        return (
-            np.asarray(values)
-            if datasets.groups is None
-            else dict(zip(self.labels.tolist(), values))
-        )
+        if datasets.groups is None:
+            return np.asarray(values)
+        return dict(zip(self.labels.tolist(), values))
 
     def _at_own_x(self, model: Model) -> Any:
         datasets, vectors = self.datasets, self.numbers["params"]

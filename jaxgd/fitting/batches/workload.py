@@ -103,20 +103,9 @@ class Workload:
             self._step(batcher, curved, SECOND_LIMIT, bar)
         if self._may_search(batcher):
             self._search(batcher, members, bar)
-        doubtful = np.flatnonzero((self.clean & ~self.settled)[rows])
-        if (
-            len(doubtful) > FEW_BLANK
-            and len(blank := rows[doubtful[self._is_blank(batcher, doubtful)]]) > FEW_BLANK
-        ):
-            self.ended[blank], self.message[blank] = True, BLANK
-            self.status[blank] = Status.STALLED
-            self.status[blank[~self.stopped[blank]]] = Status.STEP_LIMIT
-        self._step(
-            batcher,
-            np.flatnonzero((self.clean & ~self.ended & ~self.stopped)[rows]),
-            LAST_LIMIT,
-            bar,
-        )
+        self._end_blanks(batcher, np.flatnonzero((self.clean & ~self.settled)[rows]))
+        slow = np.flatnonzero((self.clean & ~self.ended & ~self.stopped)[rows])
+        self._step(batcher, slow, LAST_LIMIT, bar)
 
     def _step(self, batcher: Batcher, members: np.ndarray, limit: int, bar: Progress) -> np.ndarray:
         """Settle the plain fits among `members`. Returns those that ran out of steps."""
@@ -146,14 +135,18 @@ class Workload:
             residuals = residuals[:, self.order]
         return batcher.bucket.in_order(residuals, members), weighed.points, totals
 
-    def _is_blank(self, batcher: Batcher, members: np.ndarray) -> np.ndarray:
-        residuals, points, totals = self._residuals(batcher, members)
-        chi_square, size = (
-            self.numbers["chi_square"][batcher.bucket.rows[members]],
-            self.starts.shape[1],
-        )
-        chance = chance_of_fall(totals, chi_square, size, points - size)
-        return (chance > NO_SIGNAL) & ~has_structure(residuals, points, caution=1.5)
+    def _end_blanks(self, batcher: Batcher, doubtful: np.ndarray) -> None:
+        """Data sets that are only noise would take most of the time, for nothing."""
+        if len(doubtful) <= FEW_BLANK:
+            return
+        residuals, points, totals = self._residuals(batcher, doubtful)
+        rows, size = batcher.bucket.rows[doubtful], self.starts.shape[1]
+        chance = chance_of_fall(totals, self.numbers["chi_square"][rows], size, points - size)
+        blank = rows[(chance > NO_SIGNAL) & ~has_structure(residuals, points, caution=1.5)]
+        if len(blank) > FEW_BLANK:
+            self.ended[blank], self.message[blank] = True, BLANK
+            self.status[blank] = Status.STALLED
+            self.status[blank[~self.stopped[blank]]] = Status.STEP_LIMIT
 
     def _search(self, batcher: Batcher, members: np.ndarray, bar: Progress) -> None:
         """For other starts, where the plain one ended badly or left a signal in the residuals."""

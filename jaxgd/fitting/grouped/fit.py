@@ -12,6 +12,7 @@ from jaxgd.fitting import robust
 from jaxgd.fitting.batches.workload import Workload
 from jaxgd.fitting.fitted import Fitted
 from jaxgd.fitting.goodness import Moments, deviance_law, deviance_moments
+from jaxgd.fitting.grouped.groups import Groups
 from jaxgd.fitting.grouped.joint import Joint, joint_of, read_shared, shown_layout
 from jaxgd.fitting.grouped.long_table import LongTable
 from jaxgd.fitting.grouped.solve import Solved, apart, held_at, solve_joint, together
@@ -21,12 +22,13 @@ from jaxgd.fitting.lockstep import Points
 from jaxgd.fitting.model import KeptModel, Model
 from jaxgd.fitting.noise import InBoth, Poisson
 from jaxgd.fitting.options import Options, refuse_too_many
+from jaxgd.fitting.reading.observations import Observations
 from jaxgd.fitting.residuals import refuse_too_few
 from jaxgd.fitting.single import fit_model
 from jaxgd.fitting.starts.evidence import POOR, has_structure
 from jaxgd.fitting.starts.search import drawn_entries
 from jaxgd.fitting.statistics import sum_of_squares
-from jaxgd.fitting.summary import Ending, Misfit, summarise
+from jaxgd.fitting.summary import Ending, Misfit, Robust, summarise
 from jaxgd.inputs.layout import Layout
 from jaxgd.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd.problem.bounds import Bounds
@@ -151,50 +153,62 @@ def _flat(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def _summary(job: _Job, solved: Solved, present: np.ndarray) -> Fit:
-    model, table, joint, options, x = job.model, job.table, job.joint, job.options, solved.x
-    points, scaled = joint.total("points"), joint.residuals(x)
-    held = held_at(joint.box, here := joint.points(x[None]))
-    plain = here if options.loss is None else joint.with_loss(None, None).points(x[None])
-    spread, law, unit, factor = _spread(job, plain, held), None, 1.0, None
-    chi_square = float(sum_of_squares(_flat(scaled)))
-    if isinstance(table.data.noise, Poisson):
-        chi_square, each = 2 * solved.cost, joint.by_group(deviance_moments, x[None])
-        moments = Moments(*(array.sum() for array in each))._replace(
-            pull=joint.summed(each.pull)[0]
-        )
-        law = deviance_law(moments, sum_of_squares(moments.pull @ spread.root), spread.rank)
-        observed = _spread(job, joint.points(x[None], of=Objective.derivatives), held)
-        spread = replace(spread, root=observed.root) if observed.rank == spread.rank else spread
-    if options.loss is not None:
-        left, scale = _flat(scaled), joint.objective.scale
-        found, unit = run(robust.huber_scatter, left, scale, spread.rank, points, loss=options.loss)
-        factor = float(found), float(robust.robust_dof(points - spread.rank))
-        if (
-            solved.status == Status.CONVERGED
-            and (abs(left) > robust.FAR * scale).sum() > robust.MOST * points
-        ):
-            solved = solved._replace(status=Status.STALLED, message=robust.too_small(scale))
-            factor = math.inf, factor[1]
+    """`present` is a mask of the table's rows that were fitted."""
+    table, joint, x = job.table, job.joint, solved.x
+    spread, law = _spread_and_law(job, x)
+    scaled, weighing = joint.residuals(x), None
+    if job.options.loss is not None:
+        solved, weighing = _under_loss(joint, solved, _flat(scaled), spread.rank)
 
-    first = table.row(int(table.groups.sizes.argmax())).x
-    kept, objective = KeptModel(model, first, model.trace(first)), joint.objective
-    settings = replace(options, bounds=model.box, device=None)
-    refit = Refit(
-        kept, table, joint.is_shared, settings, objective.loss, objective.scale, float(unit)
-    )
     buckets, rows = [part.bucket for part in joint.parts], np.flatnonzero(present)
-    residuals = table.residuals(buckets, model.layout, x[joint.entries])[rows]
     data = replace(table.of(rows), dropped=np.flatnonzero(~present))
-    fitted = Fitted(kept, data, replace(spread, refit=refit), options.loss, law)
-    names = tuple(map(model.layout.name, range(model.layout.size)))
-    fitted = replace(fitted, groups=table.groups.of_rows(rows), entries=joint.entries, names=names)
+    fitted = _fitted(job, data, table.groups.of_rows(rows), spread, law)
     if isinstance(data.noise, InBoth):
         fitted = replace(fitted, distances=-table.unstacked(buckets, scaled)[rows])
+    residuals = table.residuals(buckets, job.model.layout, x[joint.entries])[rows]
+
+    chi_square = 2 * solved.cost if law else float(sum_of_squares(_flat(scaled)))
     total = data.noise.total(data.noise.weighed(data.y, data.sigma, np.isfinite(data.y)))
-    misfit = Misfit(chi_square, float(total), points, float(joint.total("constant")))
-    method, device = LevenbergMarquardt.name, devices.describe(objective.sharding)
+    misfit = Misfit(chi_square, float(total), joint.total("points"), joint.total("constant"))
+    method, device = LevenbergMarquardt.name, devices.describe(joint.objective.sharding)
     ending = Ending(solved.status, solved.message, solved.steps, method, device)
-    return summarise(fitted, misfit, residuals, ending, factor)
+    return summarise(fitted, misfit, residuals, ending, weighing)
+
+
+def _fitted(job: _Job, data: Observations, groups: Groups, spread: Spread, law: Any) -> Fitted:
+    model, table, joint = job.model, job.table, job.joint
+    first = table.row(int(table.groups.sizes.argmax())).x
+    kept, objective = KeptModel(model, first, model.trace(first)), joint.objective
+    options = replace(job.options, bounds=model.box, device=None)
+    refit = Refit(kept, table, joint.is_shared, options, objective.loss, objective.scale)
+    names = tuple(map(model.layout.name, range(model.layout.size)))
+    spread = replace(spread, refit=refit)
+    return Fitted(kept, data, spread, options.loss, law, groups, joint.entries, names)
+
+
+def _under_loss(joint: Joint, solved: Solved, left: np.ndarray, rank: int) -> tuple[Solved, Robust]:
+    points, scale, loss = joint.total("points"), joint.objective.scale, joint.objective.loss
+    scatter, curvature = run(robust.huber_scatter, left, scale, rank, points, loss=loss)
+    is_honest = (abs(left) > robust.FAR * scale).sum() <= robust.MOST * points
+    if solved.status == Status.CONVERGED and not is_honest:
+        solved = solved._replace(status=Status.STALLED, message=robust.too_small(scale))
+        scatter = math.inf
+    return solved, Robust(float(scatter), float(robust.robust_dof(points - rank)), float(curvature))
+
+
+def _spread_and_law(job: _Job, x: np.ndarray) -> tuple[Spread, Any]:
+    """The errors for a noise of 1; and for counts, the law of their deviance."""
+    joint, here = job.joint, job.joint.points(x[None])
+    held = held_at(joint.box, here)
+    plain = here if job.options.loss is None else joint.with_loss(None, None).points(x[None])
+    spread = _spread(job, plain, held)
+    if not isinstance(job.table.data.noise, Poisson):
+        return spread, None
+    each = joint.by_group(deviance_moments, x[None])
+    explained = sum_of_squares(joint.summed(each.pull)[0] @ spread.root)
+    law = deviance_law(Moments(*map(np.sum, each)), explained, spread.rank)
+    observed = _spread(job, joint.points(x[None], of=Objective.derivatives), held)
+    return replace(spread, root=observed.root) if observed.rank == spread.rank else spread, law
 
 
 def _spread(job: _Job, point: Points, held: np.ndarray) -> Spread:
@@ -219,9 +233,8 @@ class Refit:
     options: Options
     loss: str | None
     scale: float | None
-    unit: float
 
     def landscape(self, x: np.ndarray) -> Landscape:
         joint = joint_of(self.kept.restored(), self.table, self.is_shared, self.options)
         points = joint.with_loss(self.loss, self.scale).points
-        return Landscape(x, joint.box, joint.objective.eps, points, unit=self.unit)
+        return Landscape(x, joint.box, joint.objective.eps, points)

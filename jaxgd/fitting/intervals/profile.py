@@ -36,14 +36,13 @@ MAX_NUMBERS = 2**21  # in the vectors that step together
 
 
 class Landscape(NamedTuple):
-    """The cost about its minimum `x`, which may go on past the parameters that are shown."""
+    """The cost about its minimum `x`."""
 
     x: np.ndarray
     box: Bounds | None
     eps: float
     evaluate: Evaluate
     rough: Evaluate | None = None  # quicker, with a curvature that holds only near `x`
-    unit: float = 1.0  # the rise in cost at one standard error, over scatter**2 / 2
 
 
 class Refit(Protocol):
@@ -61,13 +60,13 @@ class Profiler:
 
     def __post_init__(self) -> None:
         self.land = land = self.refit.landscape(self.spread.x)
-        self.size, self.variance = len(self.spread.x), self.spread.scatter**2 * land.unit
+        self.variance = self.spread.scatter**2 * self.spread.curvature
         self.cost = float((land.rough or land.evaluate)(land.x[None], np.zeros(1, int)).cost[0])
         self.lowest = self.cost, land.x
 
     def values(self, xs: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each of `xs`, the quantities in its row of `which`, and their gradients."""
-        shown = xs[:, : self.size] if self.matrix is None else xs @ self.matrix.T
+        shown = xs if self.matrix is None else xs @ self.matrix.T
         slopes, rows = np.zeros((*which.shape, xs.shape[1])), np.arange(len(xs))[:, None]
         if self.quantity is None:
             values = shown[rows, which].astype(float)
@@ -157,11 +156,9 @@ class Profiler:
     ) -> Generator[Aim, Reached, tuple[float, str]]:
         spread, land = self.spread, self.land
         value, slope = (a[0, 0] for a in self.values(land.x[None], np.array([[index]])))
-        slope, direction = slope[: self.size], np.zeros(len(land.x))
         shares = spread.root.T @ slope
         error, limit = spread.scatter * np.linalg.norm(shares), sign * math.inf
-        if shares.any():
-            direction[: self.size] = spread.root @ shares / (shares @ shares)
+        direction = spread.root @ shares / (shares @ shares or 1)
         if spread.box is not None:
             slope = slope * (spread.box.low < spread.box.high)
             if self.quantity is None:
@@ -174,7 +171,7 @@ class Profiler:
     def interval(
         self, reach: float, shown: Layout
     ) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
-        if shown.size * self.size > MAX_PROFILED**2:
+        if shown.size * len(self.land.x) > MAX_PROFILED**2:
             raise InputError(
                 f"Profiles of {shown.size:,} values would take too long: the limit is "
                 f"{MAX_PROFILED:,}. Choose some, as in "
@@ -195,7 +192,7 @@ class Profiler:
         if not (fall := 2 * (self.cost - cost)) > LOWER * self.variance > 0:
             return ""
         layout = self.spread.layout
-        where = ", ".join(f"{layout.name(i)} = {x[i]:.6g}" for i in range(min(self.size, 8)))
+        where = ", ".join(f"{layout.name(i)} = {x[i]:.6g}" for i in range(min(len(x), 8)))
         message = (
             f"The profile found a lower minimum, by {fall / self.variance:.3g} in chi-square, near "
             f"{where}. Start again from there: what is measured from this one does not hold."
@@ -207,7 +204,7 @@ class Profiler:
         """The grid spans each parameter's profile interval, and has the minimum as a cell."""
         land, indices = self.land, list(entries.values())
         centres, slopes = (a[0] for a in self.values(land.x[None], np.array([indices])))
-        shares = slopes[:, : self.size] @ self.spread.root
+        shares = slopes @ self.spread.root
         errors, axes = self.spread.scatter * np.linalg.norm(shares, axis=1), {}
         ends = np.reshape([end for end, _ in self.ends(indices, GRID_REACH)], (-1, 2))
         for name, centre, error, pair in zip(entries, centres, errors, ends):
@@ -218,8 +215,7 @@ class Profiler:
             axes[name] = axis = np.linspace(low, high, points)
             axis[np.abs(axis - centre).argmin()] = centre
         cells = np.stack(np.meshgrid(*axes.values(), indexing="ij"), -1).reshape(-1, len(axes))
-        guesses = np.tile(land.x.astype(float), (len(cells), 1))
-        guesses[:, : self.size] += (cells - centres) @ (self.spread.root @ np.linalg.pinv(shares)).T
+        guesses = land.x + (cells - centres) @ (self.spread.root @ np.linalg.pinv(shares)).T
         widths = GRID_WIDTH * np.ptp(cells, axis=0)
         aims = [Aim(cell, widths, guess, land.x) for cell, guess in zip(cells, guesses)]
         found = self.reached(np.tile(indices, (len(cells), 1)), aims)

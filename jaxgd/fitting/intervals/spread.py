@@ -43,6 +43,7 @@ class Spread:
     released: Any = math.nan  # for parameters on a bound: their errors without it, over `scatter`
     scatter: float = 1.0
     dof: float = math.inf  # of Student's t
+    curvature: float = 1.0  # of the cost along a column of `root`
     refit: Refit | None = None
     source: "tuple[Spread, np.ndarray] | None" = None  # the spread that a matrix mapped to this
 

@@ -46,10 +46,8 @@ def with_errors_in_x(data: Observations, sigma_x: Any) -> Observations:
     x = map_in_order(
         lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, treedef.unflatten(leaves)
     )
-    sigma, noise = (
-        np.hstack(columns).astype(data.y.dtype),
-        InBoth(data.noise.is_known, tuple(moving)),
-    )
+    sigma = np.hstack(columns).astype(data.y.dtype)
+    noise = InBoth(data.noise.is_known, tuple(moving))
     return replace(data, x=x, y=np.asarray(data.y), sigma=sigma, noise=noise, resident=None)
 
 

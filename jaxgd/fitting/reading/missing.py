@@ -65,11 +65,8 @@ def with_fewer_points(
     except JaxgdError:  # x has no entry for each point, or the model has arrays of its own
         return None
     is_same = _agree(found, _values(model, uneven(start), data, model.trace(data.x))[keep])
-    return (
-        (shorter, short)
-        if is_same and (not needs_proof or _is_proved(model, shorter, data.x))
-        else None
-    )
+    is_sound = is_same and (not needs_proof or _is_proved(model, shorter, data.x))
+    return (shorter, short) if is_sound else None
 
 
 def _only(data: Observations, keep: np.ndarray) -> Observations:

@@ -45,24 +45,21 @@ def solve_guessed(
         except NotFiniteError:
             return None
 
+    def has_alias(solution: Solution) -> bool:
+        """Whether a wave has under two points to a period."""
+        return _phase(objective, solution) > np.pi * weighed.points
+
     weighed = data.weighed()
     total, size = float(data.noise.total(weighed)), problem.start.size
     is_plain = not is_robust and objective.constraints is None
     first = solved_from(problem.start) if not is_plain else solve_if_plain(objective, problem.start)
-    is_aliased = first is not None and _phase(objective, first) > np.pi * weighed.points
-    if first is not None and first.status == Status.CONVERGED and not is_aliased:
-        residuals = first.scaled()
-        if is_robust:
-            residuals = residuals.clip(-first.objective.scale, first.objective.scale)
-        order = order_of(data.x, objective.points)
-        residuals = residuals[None] if order is None else residuals[None, order]
-        misfit = (
-            2 * first.objective.value(first.finding.x)
-            if is_robust
-            else 2 * first.finding.local.cost
-        )
-        if not is_suspect(residuals, misfit, total, weighed.points, size, objective.eps):
-            return first
+    is_aliased = first is not None and has_alias(first)
+    if (
+        first is not None
+        and first.status == Status.CONVERGED
+        and not (is_aliased or _is_suspect(first, data, total, weighed.points))
+    ):
+        return first
 
     found = _search(problem, model, data, total, is_robust)
     second = solved_from(feasible(Stack(objective, {}), found.x)[0])
@@ -71,12 +68,8 @@ def solve_guessed(
         if second is None:
             return False
         old, new = _standings(first, second, is_robust)
-        is_simpler = (
-            is_aliased and new.chi_square <= old.chi_square * (1 + EQUAL) + objective.eps * total
-        )
-        is_simpler = (
-            is_simpler and new.converged and _phase(objective, second) < np.pi * weighed.points
-        )
+        is_as_good = new.chi_square <= old.chi_square * (1 + EQUAL) + objective.eps * total
+        is_simpler = is_aliased and is_as_good and new.converged and not has_alias(second)
         return is_simpler or bool(is_better(new, old, total, weighed.points, size, found).item())
 
     if first is None and not is_taken(None):
@@ -93,6 +86,15 @@ def solve_guessed(
         values = (f"{model.shown.name(i)} = {v:.4g}" for i, v in enumerate(second.finding.x))
         message += f" If you trust its best all the same, start from {', '.join(values)}."
     return replace(first, message=message)
+
+
+def _is_suspect(solution: Solution, data: Observations, total: float, points: int) -> bool:
+    objective, residuals, x = solution.objective, solution.scaled(), solution.finding.x
+    if objective.scale is not None:  # so that outliers hide no structure
+        residuals = residuals.clip(-objective.scale, objective.scale)
+    order, misfit = order_of(data.x, objective.points), 2 * solution.finding.local.cost
+    residuals = residuals[None] if order is None else residuals[None, order]
+    return bool(is_suspect(residuals, misfit, total, points, x.size, objective.eps).item())
 
 
 def _standings(first: Solution | None, second: Solution, is_robust: bool) -> list[Standing]:

@@ -103,15 +103,12 @@ class Search:
             if not (live := np.flatnonzero(idle < min(PATIENCE, len(self.drawn) // 2))).size:
                 break
             found, found_costs = self._best_of(self._children(xs[live], costs[live], live), live)
-            has_gained = (
-                found_costs.min(1) < costs[live].min(1) * (1 - 100 * EQUAL) - self.floors[live]
-            )
-            idle[live], tried = np.where(has_gained, 0, idle[live] + 1), tried + self.count
-            xs, costs = (
-                np.hstack([xs, xs[:, : found.shape[1]]]),
-                np.hstack([costs, np.full((len(costs), found.shape[1]), np.inf)]),
-            )
-            xs[live, -found.shape[1] :], costs[live, -found.shape[1] :] = found, found_costs
+            needed = costs[live].min(1) * (1 - 100 * EQUAL) - self.floors[live]
+            idle[live] = np.where(found_costs.min(1) < needed, 0, idle[live] + 1)
+            tried, ends = tried + self.count, found.shape[1]
+            xs = np.hstack([xs, xs[:, :ends]])
+            costs = np.hstack([costs, np.full((len(costs), ends), np.inf)])
+            xs[live, -ends:], costs[live, -ends:] = found, found_costs
         return Found(self._simplest(xs, costs), costs, tried)
 
     def _draws(self, live: np.ndarray) -> np.ndarray:
@@ -188,10 +185,7 @@ class Search:
             wanted = moved[:, is_linear] + curvature.solve(right, ridge, held)
             moved[:, is_linear] = wanted
             moved = self._clipped(moved)
-            step, held = (
-                (moved - xs)[:, is_linear],
-                moved[:, is_linear] != wanted.astype(xs.dtype),
-            )
+            step, held = (moved - xs)[:, is_linear], moved[:, is_linear] != wanted.astype(xs.dtype)
         return moved, cost + (slopes * step).sum(1) + curvature.along(step) / 2
 
     def _simplest(self, xs: np.ndarray, costs: np.ndarray) -> np.ndarray:
@@ -210,15 +204,10 @@ class Search:
                 break
             signs = np.ones((len(self.drawn) + 2, best.shape[1]), best.dtype)
             signs[np.arange(len(self.drawn)), self.drawn] = signs[-2, self.drawn] = -1
-            mirrored = self._clipped(best[:, None] * signs)
-            mirrored = self._projected(
-                mirrored.reshape(-1, best.shape[1]), rows.repeat(len(signs))
-            )[0]
-            costs = self.stack.points(mirrored, rows.repeat(len(signs))).cost.reshape(len(rows), -1)
-            xs, costs = (
-                mirrored.reshape(len(rows), len(signs), -1),
-                np.nan_to_num(costs, nan=np.inf),
-            )
+            mirrored = self._clipped(best[:, None] * signs).reshape(-1, best.shape[1])
+            mirrored = self._projected(mirrored, owners := rows.repeat(len(signs)))[0]
+            costs = np.nan_to_num(self.stack.points(mirrored, owners).cost, nan=np.inf)
+            xs, costs = mirrored.reshape(len(rows), len(signs), -1), costs.reshape(len(rows), -1)
         return chosen(xs, costs)
 
     def _oddness(self, found: Magnitudes, xs: np.ndarray) -> Any:
