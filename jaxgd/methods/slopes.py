@@ -12,8 +12,9 @@ from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.inputs.layout import Layout
 from jaxgd.methods.linear import generic, times
 from jaxgd.problem.feasible_set import FeasibleSet
-from jaxgd.problem.merit import Merit
+from jaxgd.problem.merit import Merit, has_run_off
 from jaxgd.problem.objective import Objective
+from jaxgd.runtime.control import either
 from jaxgd.verdict.tolerances import digits
 
 PROBE = 0.03  # of each parameter's size: the move that shows the cost's curvature
@@ -22,6 +23,7 @@ ZERO = 1e-3  # of the same: the size of one that ends at zero, as far as its tol
 CHAIN = 10  # equalities, from which on their number tells
 MIXED = 32  # entries; a longer array is likely to hold quantities of one kind
 APART = 1e-6  # and a shorter one seldom holds any that are smaller by more than this
+PLAIN = 1e-3  # of the largest row at the start: a violation that is never rounding
 FADING = 0.1  # what a round leaves of a size that no parameter has any more
 VANISHED = 1e-9  # and as far as it is worth going on
 
@@ -63,13 +65,19 @@ class Slopes(NamedTuple):
 
     def rounding(self, whole: Merit, x: Array, extremes: Extremes) -> Array:
         """The miss in each row that is not worth another round."""
-        return whole.eps**0.9 * self.reach(whole, x, extremes, VANISHED)
+        return self._capped(whole.eps**0.9 * self.reach(whole, x, extremes, VANISHED), x, extremes)
 
     def tolerances(self, whole: Merit, x: Array, extremes: Extremes) -> Array:
         """By how much each row may miss its limit. At a double root, half the digits are lost."""
         eps, is_exact = whole.eps, whole.feasible.is_linear and not whole.traits.kinked
         share = eps**0.6 if is_exact else min(2 * eps**0.5, digits(eps))
-        return (digits(eps) if whole.traits.inexact else share) * self.reach(whole, x, extremes)
+        share = digits(eps) if whole.traits.inexact else share
+        return self._capped(share * self.reach(whole, x, extremes), x, extremes)
+
+    def _capped(self, misses: Array, x: Array, extremes: Extremes) -> Array:
+        """Huge parameters that cancel must not pass off a plain violation as their rounding."""
+        cap = PLAIN * extremes.rows.max()
+        return namespace(misses).minimum(misses, either((cap > 0) & ~has_run_off(x), cap, np.inf))
 
     def lengths(self, sizes: Array) -> Array:
         """What moving each parameter by its size does to each row."""

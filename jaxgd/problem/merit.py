@@ -55,7 +55,7 @@ def next_multipliers(feasible: FeasibleSet, terms: Terms, values: Array) -> Arra
 
 def has_run_off(x: Array) -> Array:
     """Whether the entries are so large that their squares will soon overflow."""
-    return ~(abs(x).max() < float(np.finfo(x.dtype).max) ** 0.3)
+    return ~(abs(x).max() < float(np.finfo(x.dtype).max) ** 0.4)
 
 
 def cost_at(objective: Objective, x: Array) -> Array:

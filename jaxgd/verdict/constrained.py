@@ -1,7 +1,6 @@
 """The verdict under constraints: the point must be settled, and a minimum of the merit function."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,39 +10,23 @@ from jaxgd.methods.conjugate_gradients import SCALING_ROUNDS, Iterate, conjugate
 from jaxgd.methods.line_search import without
 from jaxgd.methods.linear import inner
 from jaxgd.methods.merit_newton import diagonals, stiff_solver
-from jaxgd.methods.slopes import Slopes, sizes_of, slopes_at
+from jaxgd.methods.slopes import sizes_of, slopes_at
 from jaxgd.problem.feasible_set import MAX_DENSE_PARAMETERS
-from jaxgd.problem.merit import Merit, cost_at, has_run_off, merit, next_multipliers, residuals
+from jaxgd.problem.merit import Merit, has_run_off, merit, next_multipliers
 from jaxgd.problem.objective import Objective
 from jaxgd.runtime.control import is_tracing
 from jaxgd.verdict.finding import Cause, Finding, Kind
 from jaxgd.verdict.local import Local, from_hessian, is_finite, without_model
 from jaxgd.verdict.optimality import local_model
+from jaxgd.verdict.standing import Rows, rows_at, standing
 from jaxgd.verdict.tolerances import KRYLOV_RESIDUAL, SLACK, extent
 from jaxgd.verdict.verdict import examine
+from jaxgd.verdict.ways import entries
 
+__all__ = ["examine_constrained", "rows_at"]
+
+FAR_ALONG = 1e8  # times the start: no valley of minima draws a parameter out so far
 SADDLE_PRODUCTS = 100  # in looking for negative curvature; the preconditioner makes each count
-
-
-class Rows(NamedTuple):
-    """How each row of the constraints stands at a point."""
-
-    slopes: Slopes
-    weights: Array  # of the rows' gradients, with which they balance the cost's
-    penalties: Array
-    tolerances: Array
-    is_violated: Array
-    is_settled: Array  # all rows are met, and only those on a limit have weight
-
-
-def rows_at(whole: Merit, x: Array, duals: Duals) -> Rows:
-    feasible, terms = whole.feasible, duals.terms
-    slopes = slopes_at(feasible, x)
-    tolerances = slopes.tolerances(whole, x, duals.extremes)
-    is_violated = ~(feasible.violations(slopes.values) <= tolerances)
-    is_settled = (abs(residuals(feasible, terms, slopes.values)[0]) <= tolerances).all()
-    weights = next_multipliers(feasible, terms, slopes.values)
-    return Rows(slopes, weights, terms.penalties, tolerances, is_violated, is_settled)
 
 
 def examine_constrained(
@@ -55,31 +38,39 @@ def examine_constrained(
     thorough: bool,
 ) -> Finding:
     with np.errstate(all="ignore"):
-        whole = merit(objective, duals.terms)
-        rows, cost = rows_at(whole, x, duals), cost_at(objective, x)
-        local = without_model(*objective.value_and_grad(x), np.zeros(x.size, bool))
+        stands, (cost, gradient) = standing(objective, x, duals), objective.value_and_grad(x)
+        held = objective.held(x, gradient)
+        local = without_model(float(cost), without(objective, held, gradient), held)
         finding = Finding(Kind.SHORT, x, local, local.step)
         if duals.has_given_up:
-            finding = replace(finding, kind=Kind.INFEASIBLE)
-        elif not is_finite(
-            replace(
-                local,
-                gradient=without(objective, objective.held(x, local.gradient), local.gradient),
-            )
-        ):
-            finding = replace(finding, kind=Kind.NOT_FINITE)
-        elif cost < 0 and has_run_off(np.asarray(cost, x.dtype)) and not rows.is_violated.any():
-            finding = replace(finding, kind=Kind.UNBOUNDED, involved=(int(abs(x).argmax()),))
-        elif rows.is_settled and duals.heeds_cost:
-            finding = examine(whole, x, start, thorough, MAX_DENSE_PARAMETERS, has_proof)
-            finding = _within_constraints(whole, finding, duals)
-        if finding.kind == Kind.PLATEAU:
+            return replace(finding, kind=Kind.INFEASIBLE)
+        if not is_finite(local):
+            return replace(finding, kind=Kind.NOT_FINITE)
+        if has_run_off(x) and has_run_off(cost.clip(max=0)) and not stands.rows.is_violated.any():
+            return replace(finding, kind=Kind.UNBOUNDED, involved=(int(abs(x).argmax()),))
+        if not (stands.rows.is_settled and duals.heeds_cost):
+            return finding
+
+        def examined(whole: Merit) -> Finding:
+            return examine(whole, x, start, thorough, MAX_DENSE_PARAMETERS, has_proof)
+
+        whole = merit(objective, duals.terms)
+        found = _within_constraints(whole, examined(whole), duals)
+        if found.kind == Kind.PLATEAU:
             # A valley that an idle row cuts off on one side looks like an asymptote.
-            freed = examine(
-                _relaxed(whole, x, rows, duals), x, start, thorough, MAX_DENSE_PARAMETERS
+            freed = examined(_relaxed(whole, x, stands.rows, duals))
+            found = freed if freed.kind == Kind.MINIMUM else found
+        # The rounding of stiff penalties can make a slope look like a flat valley.
+        is_flat = found.kind == Kind.MINIMUM and found.involved and not whole.traits.kinked
+        if is_flat and not stands.is_balanced:
+            return finding
+        # A curved constraint can make an asymptote of any cost, as x * y >= 1 does of x.
+        is_far = abs(x) > FAR_ALONG * sizes_of(objective, start, abs(start)).max()
+        if is_flat and not whole.feasible.is_linear and is_far[list(found.involved)].any():
+            return replace(
+                finding, kind=Kind.PLATEAU, involved=entries(is_far), cause=Cause.RUNAWAY
             )
-            finding = freed if freed.kind == Kind.MINIMUM else finding
-    return replace(finding, local=replace(finding.local, cost=float(cost)))
+    return replace(found, local=replace(found.local, cost=float(cost)))
 
 
 def _within_constraints(whole: Merit, finding: Finding, duals: Duals) -> Finding:

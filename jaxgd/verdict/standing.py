@@ -1,21 +1,42 @@
 """How the constraints stand at the end of a run: which bind, at what price, and which conflict."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgd.inputs.arrays import Array
 from jaxgd.methods.augmented_lagrangian import Duals
-from jaxgd.methods.slopes import sizes_of
+from jaxgd.methods.slopes import Slopes, sizes_of, slopes_at
 from jaxgd.methods.sparse import combination
-from jaxgd.problem.merit import merit
+from jaxgd.problem.merit import Merit, Terms, merit, next_multipliers, residuals
 from jaxgd.problem.objective import Objective
 from jaxgd.results import Status
-from jaxgd.verdict.constrained import Rows, rows_at
-from jaxgd.verdict.tolerances import SHARE
+from jaxgd.verdict.tolerances import NEARBY, SHARE, digits
 
 MOST_NAMED, FEW_ENTRIES = 5, 3
+BALANCE = 30  # tolerances by which the gradients may fail to cancel
 ROUNDING = 1e-3  # of the multipliers; a larger error in them may be the gradient of a kink
+
+
+class Rows(NamedTuple):
+    """How each row of the constraints stands at a point."""
+
+    slopes: Slopes
+    weights: Array  # of the rows' gradients, with which they balance the cost's
+    tolerances: Array
+    is_violated: Array
+    is_settled: Array  # all rows are met, and only those on a limit have weight
+
+
+def rows_at(whole: Merit, x: Array, duals: Duals) -> Rows:
+    feasible, terms = whole.feasible, duals.terms
+    slopes = slopes_at(feasible, x)
+    tolerances = slopes.tolerances(whole, x, duals.extremes)
+    is_violated = ~(feasible.violations(slopes.values) <= tolerances)
+    is_settled = (abs(residuals(feasible, terms, slopes.values)[0]) <= tolerances).all()
+    weights = next_multipliers(feasible, terms, slopes.values)
+    return Rows(slopes, weights, tolerances, is_violated, is_settled)
 
 
 @dataclass(frozen=True)
@@ -26,6 +47,7 @@ class Standing:
     x: np.ndarray
     rows: Rows
     sizes: np.ndarray  # of the parameters
+    terms: Terms
 
     @property
     def feasible(self) -> Any:
@@ -84,6 +106,23 @@ class Standing:
         lengths, mixed = self._lengths(), np.random.default_rng(0).uniform(1, 2, self.feasible.size)
         return ~(abs(self._cancelling(self.binds, mixed / lengths)) * lengths > SHARE**1.5)
 
+    @property
+    def is_balanced(self) -> bool:
+        """Whether the constraints' gradients balance the cost's, with no penalty to blur it."""
+        objective, (values, jacobian), x = self.objective, self.rows.slopes, self.x
+        weights, gradient = self.rows.weights * self.binds, objective.value_and_grad(x)[1]
+        weights = weights - self._combination(self.binds, gradient + weights @ jacobian)
+        limits = np.where(weights > 0, self.feasible.high, self.feasible.low)
+        weights *= abs(values - limits) <= self.rows.tolerances  # a row can only push inwards
+        slopes = gradient + weights @ jacobian
+        slopes = np.where(objective.held(x, slopes), 0, slopes) * self.sizes
+        slope, terms = np.linalg.norm(slopes), abs(gradient) + abs(weights) @ abs(jacobian)
+        if not slope > BALANCE * digits(objective.eps) * np.linalg.norm(terms * self.sizes):
+            return True
+        way = (slopes * self.sizes / slope).astype(x.dtype)
+        lagrangian = replace(merit(objective, self.terms), guess=weights).curvature(x)
+        return slope <= NEARBY * digits(objective.eps) * abs(way @ lagrangian.lagrangian_times(way))
+
     def conflict(self) -> np.ndarray | None:
         """Linear rows that no point within the bounds can meet together, if that can be proved."""
         suspects = (rows & self.feasible.linear_rows for rows in (self.violations > 0, self.binds))
@@ -93,7 +132,7 @@ class Standing:
         """By Farkas's lemma: some sum of their violations can be lowered by no move at all."""
         (values, jacobian), lengths = self.rows.slopes, self._lengths()
         misses = values - np.clip(values, self.feasible.low, self.feasible.high)
-        weights = self._cancelling(chosen, self.rows.penalties * misses)
+        weights = self._cancelling(chosen, self.terms.penalties * misses)
         weights *= abs(weights * lengths) > SHARE**2 * abs(weights * lengths).max()
         slopes, rounding = weights @ jacobian, SHARE**2 * (abs(weights) @ abs(jacobian))
         is_stuck = (abs(slopes) <= rounding) | self.objective.held(self.x, slopes)
@@ -157,4 +196,6 @@ class Standing:
 def standing(objective: Objective, x: np.ndarray, duals: Duals) -> Standing:
     with np.errstate(all="ignore"):
         rows = rows_at(merit(objective, duals.terms), x, duals)
-        return Standing(objective, x, rows, sizes_of(objective, x, duals.extremes.sizes))
+        return Standing(
+            objective, x, rows, sizes_of(objective, x, duals.extremes.sizes), duals.terms
+        )

@@ -277,6 +277,13 @@ def test_no_minimum_is_claimed_where_there_is_none(constraint, unbounded):
     assert (run.converged, run.status == "unbounded") == (False, unbounded)
 
 
+def test_huge_parameters_do_not_pass_off_a_conflict_as_rounding():
+    gap = [at_least(jnp.diff, 1), at_most(jnp.diff, 0)]
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        run = jaxgd.minimize(lambda x: square(x - 1e20), [0, 0], constraints=gap)
+    assert (run.converged, run.feasible) == (False, False)
+
+
 def test_ten_thousand_weights_on_a_simplex_are_those_of_sorting():
     target = np.random.default_rng(0).normal(size=10_000) / 100
     ranked = np.sort(target)[::-1]
