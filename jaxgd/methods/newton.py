@@ -37,6 +37,8 @@ from jaxgd.runtime.control import either, once_if, while_loop
 __all__ = ["Memory", "Newton", "Scaled", "advance", "model_of", "newton", "within_radius"]
 
 SHORT, LONG = 0.8, 1.2  # shares of the radius between which a step counts as reaching it
+# A slight downward curvature promises much at the radius, and would throw its parameters there.
+NUDGE = 0.01  # of the radius: the move off a ridge, which the line search may lengthen
 MAX_SHIFTS = 40  # to try for one step; a handful is usual
 
 
@@ -136,8 +138,7 @@ def within_radius(matrix: Scaled, eps: float, gradient: Array, region: Region) -
     enough = inner(b, b) ** 0.5 / radius + matrix.norm  # by Gershgorin's theorem
     start = _Search(number(0), number(0), enough, b * 0, np.int32(0))
     _, _, shift, step, _ = while_loop(lambda search: search.tries < MAX_SHIFTS, attempt, start)
-    spare = radius - inner(weights * step, step) ** 0.5
-    is_short = spare > (1 - SHORT) * radius
+    is_short = inner(weights * step, step) ** 0.5 < SHORT * radius
 
     def off_the_ridge(step: Array) -> Array:
         """Two inverse iterations lean a vector to the most negative curvature."""
@@ -145,7 +146,8 @@ def within_radius(matrix: Scaled, eps: float, gradient: Array, region: Region) -
         way = solve(weights * solve(weights * generic(b)))
         way = way / inner(weights * way, way) ** 0.5
         curves_down = inner(way, matrix.times(way)) < -(eps**0.5) * inner(way, way)
-        return either(curves_down, step + way * either(inner(b, way) < 0, -spare, spare), step)
+        way = way * NUDGE * radius
+        return either(curves_down, step + either(inner(b, way) < 0, -way, way), step)
 
     # On a ridge of symmetry the gradient leads to the saddle and never off it.
     step = once_if(is_short & (shift > 0), off_the_ridge, step)

@@ -25,17 +25,20 @@ def test_a_pendulum_is_swung_up_with_bounded_torques():
     assert run.cost == approx(4.67862, abs=1e-5)  # as SciPy's L-BFGS-B finds
 
 
-def test_no_atom_is_thrown_from_a_cluster():
+@pytest.mark.parametrize(
+    "squares", [lambda d: jnp.sum(d**2, 1), lambda d: jnp.linalg.norm(d, axis=1) ** 2]
+)
+def test_no_atom_is_thrown_from_a_cluster(squares):
     first, second = np.triu_indices(13, 1)
 
     def energy(atoms):
-        sixth = jnp.sum((atoms[first] - atoms[second]) ** 2, 1) ** -3
+        sixth = squares(atoms[first] - atoms[second]) ** -3
         return 4 * jnp.sum(sixth * sixth - sixth)
 
     for start in np.random.default_rng(0).uniform(-1.2, 1.2, (12, 13, 3)):
         run = jaxgd.minimize(energy, start)
         assert run.converged
-        assert np.ptp(run.params, axis=0).max() < 6
+        assert np.abs(run.history.params).max() < 30
 
 
 @pytest.mark.skipif(not nist.FOLDER.exists(), reason="needs ../shared/nist")
