@@ -130,6 +130,6 @@ def refuse_too_few(points: int, size: int, box: Bounds | None, feasible: Any = N
     free -= 0 if feasible is None else int((feasible.low == feasible.high).sum())
     if points < free:
         raise InputError(
-            f"{points} points cannot determine {free} parameters. Add data, or fix some "
-            "parameters with equal bounds."
+            f"{points} point{'s' * int(points != 1)} cannot determine {free} parameters. Add data, "
+            "or fix some parameters with equal bounds."
         )

@@ -83,8 +83,9 @@ def test_a_wrong_custom_rule_is_named():
     f = jax.custom_jvp(lambda u: jnp.exp(-u))
     f.defjvps(lambda du, value, u: -2 * value * du)
     y = numpy_decay(U, 3, 2) + np.random.default_rng(0).normal(0, 0.05, U.size)
-    with pytest.raises(jaxgd.FitError, match="custom"):
-        jaxgd.fit(lambda x, a, k: a * f(k * x), U, y)
+    for options in ({}, {"by": np.arange(200) % 2, "shared": ["k"]}):
+        with pytest.raises(jaxgd.FitError, match="custom"):
+            jaxgd.fit(lambda x, a, k: a * f(k * x), U, y, **options)
 
 
 def test_pure_noise_seldom_gains_a_signal():

@@ -20,11 +20,14 @@ from jaxgd.inputs.layout import Layout
 from jaxgd.methods.levenberg_marquardt import MARGIN
 from jaxgd.methods.linear import generic
 from jaxgd.problem.bounds import Bounds
-from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.problem.least_squares import Counts, LeastSquares
 from jaxgd.results import Fit, Status
-from jaxgd.verdict.finding import Finding, Kind
-from jaxgd.verdict.local import without_model
-from jaxgd.verdict.tolerances import CLEARLY, MODEL_ERROR, digits, shortfall
+from jaxgd.verdict.finding import Cause, Finding, Kind
+from jaxgd.verdict.local import from_normal_equations, without_model
+from jaxgd.verdict.messages import about_cause
+from jaxgd.verdict.probes import Site
+from jaxgd.verdict.rules import follows_cost, misled_entries
+from jaxgd.verdict.tolerances import CLEARLY, MODEL_ERROR, SOLVER_ROOM, digits, shortfall
 
 STEPS, ROUNDS = 200, 8
 IDLE_STEPS = 12  # that gain only rounding: a direction that is lost never passes the tolerance
@@ -63,11 +66,13 @@ def solve_joint(joint: Joint, start: np.ndarray, shown: Layout, alone: Alone) ->
             break
         last = cost
     x, lost = here.x[0], np.flatnonzero(factored.is_flat[:shared])
-    if failure is not None:
+    if (failure := _wrong_rule(joint, x) or failure) is not None:
         return Solved(x, cost, *failure, steps)
     if is_short.any() or has_fallen:
         moving = shown.listed(np.argsort(-left)[: max(is_short.sum(), 1)])
         message = f"The steps ended short of a minimum in {moving}. Try a start nearer the answer."
+        if isinstance(joint.objective, Counts):
+            message += " If a mean falls to zero in empty bins, give bounds that keep it positive."
         return Solved(x, cost, Status.STALLED, message, steps)
     if not (lost.size and _has_faded(joint, here, start, lost)):
         lost = np.flatnonzero(is_fading[:shared])
@@ -128,7 +133,23 @@ def _judged(
     eps, held = joint.objective.eps, held_at(joint.box, point) | also_held
     factored, diagonal = point.curvature.factored(held, eps), point.curvature.diagonal()[0]
     step = -(factored.root @ (factored.root.T @ point.gradient[0]))
-    return factored, shortfall(point.x[0], step, point.cost[0], diagonal * ~held, start, eps)
+    left = shortfall(point.x[0], step, point.cost[0], diagonal * ~held, start, eps)
+    return factored, left / (SOLVER_ROOM if joint.objective.traits.inexact else 1)
+
+
+def _wrong_rule(joint: Joint, x: np.ndarray) -> tuple[Status, str] | None:
+    """All groups have the same custom derivative rules, so one group's cost can check them."""
+    part = joint.parts[0]
+    if not joint.objective.traits.custom:
+        return None
+    objective = part.stack.objective.with_data({i: own[0] for i, own in part.stack.own.items()})
+    row = x[joint.entries[part.bucket.rows[0]]]
+    with np.errstate(all="ignore"):
+        site = Site(objective, row, row, from_normal_equations(objective, row))
+        if follows_cost(site):
+            return None
+        finding = Finding(Kind.SHORT, row, site.local, row, None, misled_entries(site), Cause.RULE)
+    return Status.STALLED, about_cause(objective, finding)
 
 
 @np.errstate(all="ignore")
