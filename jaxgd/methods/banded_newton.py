@@ -30,6 +30,7 @@ from jaxgd.problem.objective import Objective
 from jaxgd.verdict.tolerances import per_unit
 
 MOST_NEIGHBOURS = PERIODS[2]
+MOST_PARAMETERS = 500_000  # whose products in one batch take 256 MB
 MOST_WORK = 2 * 10**9  # size times the band's width squared: a factorisation of a tenth of a second
 MOST_ENTRIES = 10**8  # of the band: 800 MB
 
@@ -43,8 +44,11 @@ class BandedNewton(Method):
     compiles = False
 
     def init(self, objective: Objective, x: Array) -> State:
-        column = objective.hessian_times(x)((np.arange(x.size) == x.size // 2).astype(x.dtype))
-        is_sparse = objective.curvature_is_exact and np.count_nonzero(column) <= MOST_NEIGHBOURS
+        times, is_sparse = objective.hessian_times(x), False
+        if objective.curvature_is_exact and x.size <= MOST_PARAMETERS:
+            busiest = abs(times(np.ones_like(x))).argmax()
+            picks = ((np.arange(x.size) == i).astype(x.dtype) for i in (busiest, x.size // 2))
+            is_sparse = all(np.count_nonzero(times(pick)) <= MOST_NEIGHBOURS for pick in picks)
         return first_state(x)._replace(done=np.bool_(not (is_sparse and _banded(objective, x))))
 
     def step(self, objective: Objective, state: State) -> tuple[State, Array]:

@@ -72,11 +72,8 @@ def _general_plan(objective: Objective) -> list[Stage]:
             return plan(Newton())
         return [Stage(limited, 5 * size), Stage(Newton(), 500)]
     # A smooth method crawls along a kink, but the minimum may well lie away from all of them.
-    first = [
-        Stage(Newton(), 30 if traits.corners else 200)
-        if size <= MAX_NEWTON_PARAMETERS
-        else Stage(limited, 500)
-    ]
+    smooth = Stage(Newton(), 30 if traits.corners else 200)
+    first = [smooth if size <= MAX_NEWTON_PARAMETERS else Stage(limited, 500)]
     rounded = [Stage(Smoothing(), 300)] if traits.corners and objective.formula is None else []
     return [
         *([] if rounded and traits.is_l1 else first),

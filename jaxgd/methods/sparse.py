@@ -9,7 +9,9 @@ from jaxgd.errors import InputError
 
 PERIODS = (7, 31, 127, 509)  # primes, so that no stride in a matrix shares a factor with them all
 BATCH = 64  # vectors in one call, whose shape then never changes
+MOST_PROBED = 3 * 10**7  # entries of the products for one period, of which several copies are held
 MOST_ENTRIES = 2 * 10**8  # 1.6 GB
+READING = 10  # entries, zeros included, that may be read for each that may be kept
 DEPENDENT = 1e-6  # rows of unit length with a smaller singular value count as dependent
 REFINEMENTS = 4  # of a solve that is damped by that much
 
@@ -42,6 +44,8 @@ def probed(
     for period in PERIODS if times else ():
         if unread.sum() <= (max(2 * period, BATCH) if transposed_times else 0):
             break
+        if 2 * period * count > MOST_PROBED:
+            break
         turns = (positions // period + 1).astype(dtype)
 
         def probe(i: int, period: int = period, turns: np.ndarray = turns) -> np.ndarray:
@@ -61,17 +65,21 @@ def probed(
     rest, done, entries = np.flatnonzero(unread), 0, 0
     if transposed_times is None:
         return None if len(rest) else _assembled(found, shape)
+    refuse_huge(len(rest) * size / READING)
     for block in in_batches(transposed_times, lambda i: np.arange(count) == rest[i], len(rest)):
         rows, at = np.nonzero(block)
         found.append((block[rows, at], rest[done + rows], at))
         done, entries = done + len(block), entries + len(rows)
-        if entries * len(rest) > MOST_ENTRIES * done:
-            raise InputError(
-                f"The gradients of the constraints have over {MOST_ENTRIES:,} entries that are not "
-                "zero, which is the limit. Use fewer constraints, or ones that each read few "
-                "parameters."
-            )
+        refuse_huge(entries * len(rest) / done)
     return _assembled(found, shape)
+
+
+def refuse_huge(entries: float) -> None:
+    if entries > MOST_ENTRIES:
+        raise InputError(
+            f"The gradients of the constraints take over {MOST_ENTRIES:,} numbers, which is the "
+            "limit. Use fewer constraints, or ones that each read few parameters."
+        )
 
 
 def _assembled(found: list[tuple[np.ndarray, ...]], shape: tuple[int, int]) -> Any:

@@ -13,6 +13,7 @@ from jaxgd.errors import CostError, InputError, JaxgdError, NotFiniteError
 from jaxgd.inputs.arrays import Array, first_not_finite
 from jaxgd.inputs.data import argument_names
 from jaxgd.inputs.layout import Layout
+from jaxgd.methods.sparse import refuse_huge
 from jaxgd.problem.bounds import as_floats, is_traced
 from jaxgd.problem.constraints import Constraint
 from jaxgd.problem.feasible_set import FeasibleSet, Part
@@ -57,6 +58,7 @@ def feasible_set(
     xp = jnp if is_traced(limits) else np
     low, high = (xp.concatenate(side).astype(vector.cost_dtype) for side in zip(*limits))
     feasible = FeasibleSet(vector, low, high, tuple(parts))
+    refuse_huge(0 if feasible.is_sparse else feasible.size * layout.size)
     if start is not None and not (is_tracing() or is_traced((feasible, start))):
         _refuse_not_finite(feasible, start)
     return feasible

@@ -284,6 +284,19 @@ def test_huge_parameters_do_not_pass_off_a_conflict_as_rounding():
     assert (run.converged, run.feasible) == (False, False)
 
 
+def test_a_jacobian_that_is_too_large_is_refused():
+    rows = at_most(lambda x: jnp.tile(x, 1000), 1)
+    with pytest.raises(jaxgd.InputError, match="200,000,000 numbers"):
+        jaxgd.minimize(square, np.zeros(500), constraints=rows)
+
+
+def test_a_saddle_among_many_parameters_is_left():
+    """The start is the second eigenvector, where the gradient is balanced exactly."""
+    start, values = np.eye(600)[1], np.arange(1, 601)
+    run = jaxgd.minimize(lambda x: values @ x**2, start, constraints=equal(square, 1))
+    assert (run.converged, run.cost) == (True, approx(1))
+
+
 def test_ten_thousand_weights_on_a_simplex_are_those_of_sorting():
     target = np.random.default_rng(0).normal(size=10_000) / 100
     ranked = np.sort(target)[::-1]
