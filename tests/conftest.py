@@ -1,8 +1,13 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
 from tests import worked
+
+# For the workers of `-n auto`, whose threads would otherwise spin while they wait for a core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
