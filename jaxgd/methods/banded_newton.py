@@ -17,7 +17,6 @@ from jaxgd.methods.contract import Method, State
 from jaxgd.methods.line_search import without
 from jaxgd.methods.linear import least_shift
 from jaxgd.methods.newton import Scaled, within_radius
-from jaxgd.methods.sparse import PERIODS, probed
 from jaxgd.methods.trust_region import (
     Model,
     Proposal,
@@ -27,6 +26,7 @@ from jaxgd.methods.trust_region import (
     take_step,
 )
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.sparse_matrices import PERIODS, probed
 from jaxgd.verdict.tolerances import per_unit
 
 MOST_NEIGHBOURS = PERIODS[2]

@@ -30,7 +30,6 @@ from jaxgd.methods.linear import (
     times,
 )
 from jaxgd.methods.newton import LONG, Newton, model_of
-from jaxgd.methods.sparse import normal_solver
 from jaxgd.methods.truncated_newton import OPEN, steihaug
 from jaxgd.methods.trust_region import (
     FACES,
@@ -44,6 +43,7 @@ from jaxgd.methods.trust_region import (
 from jaxgd.problem.feasible_set import MAX_DENSE_PARAMETERS
 from jaxgd.problem.merit import Curvature, Merit, next_multipliers
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.sparse_matrices import normal_solver
 from jaxgd.runtime.control import either, is_tracing, while_loop
 from jaxgd.verdict.tolerances import extent
 
@@ -83,21 +83,28 @@ class MeritNewton(Newton):
             model = model._replace(bending=functools.partial(_bending, whole, x, model))
         new, cost, step = take_step(whole, State(x, memory=region), model)
         if not feasible.is_linear:
-            values, jacobian = feasible.jacobian(x)
-            forecast = next_multipliers(feasible, whole.terms, values + times(jacobian, step))
-            scaled = step * model.scales
-            taken = inner(scaled, new.x - x) / inner(scaled, step)
-            share = clamp(taken.astype(float), np.float64(0), np.float64(1))
-            guess = guess + share * (namespace(guess).nan_to_num(forecast) - guess)
-        # A row that the step ran into is part of the next model, so this one was not at fault.
-        was_pressed, is_pressed = (whole.is_pressed(point) for point in (x, new.x))
-        has_shrunk = (new.memory.radius < region.radius) & (region.radius < np.inf)
-        keeps = has_shrunk & (is_pressed & ~was_pressed).any()
-        radius = either(keeps, region.radius, new.memory.radius)
-        return new._replace(memory=Memory(new.memory._replace(radius=radius), guess)), cost
+            guess = _next_guess(whole, x, new.x, step, model.scales)
+        return new._replace(memory=Memory(_past_rows(whole, state, new), guess)), cost
 
     def gain_left(self, state: State) -> Array:
         return state.memory.region.gain_left
+
+
+def _next_guess(whole: Merit, x: Array, new: Array, step: Array, scales: Array) -> Array:
+    """It moves towards the multipliers that the model forecast, as far as the step was taken."""
+    values, jacobian = whole.feasible.jacobian(x)
+    forecast = next_multipliers(whole.feasible, whole.terms, values + times(jacobian, step))
+    taken = inner(scales * step, new - x) / inner(scales * step, step)
+    share = clamp(taken.astype(float), np.float64(0), np.float64(1))
+    return whole.guess + share * (namespace(forecast).nan_to_num(forecast) - whole.guess)
+
+
+def _past_rows(whole: Merit, old: State, new: State) -> trust_region.Memory:
+    """A row that the step ran into is part of the next model, so the radius need not shrink."""
+    was_pressed, is_pressed = whole.is_pressed(old.x), whole.is_pressed(new.x)
+    before, after = old.memory.region.radius, new.memory.radius
+    keeps = (after < before) & (before < np.inf) & (is_pressed & ~was_pressed).any()
+    return new.memory._replace(radius=either(keeps, before, after))
 
 
 def stiff_solver(soft: Array, jacobian: Array, penalties: Array, held: Array) -> Product:
@@ -142,9 +149,8 @@ def _from_hessian(whole: Merit, x: Array) -> Model:
     (cost, gradient, hessian), stiff = whole.derivatives(x), whole.stiff_part(x)
     xp, soft, total = namespace(hessian), hessian - stiff, abs(diagonal(hessian))
     if not whole.feasible.is_linear:
-        _, is_definite = scaled_solver(
-            hessian, whole.held(x, gradient), 10 * least_shift(x.size, whole.eps)
-        )
+        rounding = 10 * least_shift(x.size, whole.eps)  # a flat valley needs no damping
+        _, is_definite = scaled_solver(hessian, whole.held(x, gradient), rounding)
         give = xp.where(diagonal(stiff) > 0, diagonal(stiff) / total**2, 0)
         damping = DAMPING * times(soft**2, give).astype(x.dtype)
         hessian = either(is_definite, hessian, plus_diagonal(hessian, damping))
@@ -210,17 +216,17 @@ def _projected(whole: Merit, x: Array, soft: Array, step: Array) -> Array:
     low, high = ((end - x) * x.dtype.type(1 + 4 * whole.eps) for end in whole.bounds)
 
     def make_up(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        held, ends, count = carry[1:]
+        ends, held, count = carry
         moved = xp.where(held, ends, step)
         miss = times(jacobian.T, penalties * times(jacobian, moved - step))
         moved -= stiff_solver(soft, jacobian, penalties, held)(miss).astype(step.dtype)
         ends = xp.clip(moved, low, high)
         is_outside = ends != moved
-        return ends, held | is_outside, ends, xp.where(is_outside.any(), count + 1, PROJECTIONS)
+        return ends, held | is_outside, xp.where(is_outside.any(), count + 1, PROJECTIONS)
 
     ends = xp.clip(step, low, high)
-    start = ends, (ends <= low) | (ends >= high), ends, 0
-    return while_loop(lambda carry: carry[3] < PROJECTIONS, make_up, start)[0]
+    start = ends, (ends <= low) | (ends >= high), 0
+    return while_loop(lambda carry: carry[2] < PROJECTIONS, make_up, start)[0]
 
 
 def _bending(whole: Merit, x: Array, model: Model, step: Array) -> Callable[[Array], Array]:

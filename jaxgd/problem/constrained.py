@@ -13,11 +13,11 @@ from jaxgd.errors import CostError, InputError, JaxgdError, NotFiniteError
 from jaxgd.inputs.arrays import Array, first_not_finite
 from jaxgd.inputs.data import argument_names
 from jaxgd.inputs.layout import Layout
-from jaxgd.methods.sparse import refuse_huge
 from jaxgd.problem.bounds import as_floats, is_traced
 from jaxgd.problem.constraints import Constraint
 from jaxgd.problem.feasible_set import FeasibleSet, Part
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.sparse_matrices import refuse_huge
 from jaxgd.program.indices import refuse_out_of_range
 from jaxgd.program.modes import modes_of
 from jaxgd.program.numeric import numeric

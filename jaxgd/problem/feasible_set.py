@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from jaxgd.inputs.arrays import Array, namespace
-from jaxgd.methods.sparse import probed
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.sparse_matrices import probed
 from jaxgd.results.run import constraint_name
 from jaxgd.results.trees import entry_name
 from jaxgd.runtime.control import is_tracing

@@ -8,9 +8,9 @@ import numpy as np
 from jaxgd.inputs.arrays import Array
 from jaxgd.methods.augmented_lagrangian import Duals
 from jaxgd.methods.slopes import Slopes, sizes_of, slopes_at
-from jaxgd.methods.sparse import combination
 from jaxgd.problem.merit import Merit, Terms, merit, next_multipliers, residuals
 from jaxgd.problem.objective import Objective
+from jaxgd.problem.sparse_matrices import combination
 from jaxgd.results import Status
 from jaxgd.verdict.tolerances import NEARBY, SHARE, digits
 
@@ -196,6 +196,5 @@ class Standing:
 def standing(objective: Objective, x: np.ndarray, duals: Duals) -> Standing:
     with np.errstate(all="ignore"):
         rows = rows_at(merit(objective, duals.terms), x, duals)
-        return Standing(
-            objective, x, rows, sizes_of(objective, x, duals.extremes.sizes), duals.terms
-        )
+        sizes = sizes_of(objective, x, duals.extremes.sizes)
+    return Standing(objective, x, rows, sizes, duals.terms)

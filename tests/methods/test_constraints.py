@@ -16,7 +16,7 @@ from pytest import approx
 
 import jaxgd
 from jaxgd import at_least, at_most, equal
-from jaxgd.methods.sparse import probed
+from jaxgd.problem.sparse_matrices import probed
 
 
 def square(w):
