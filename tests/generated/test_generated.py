@@ -151,6 +151,8 @@ def test_a_fit_predicts_what_calling_the_model_gives(seed, way):
 
     try:
         fit = jaxgd.fit(model, x, y, {name: case.start[name] for name in "ab"})
+    except jaxgd.FitError as error:  # as for a model with jumps
+        fit = error.fit
     except jaxgd.NotFiniteError:
         slopes = Reference(jax.grad(lambda *given: jnp.sum(case.cost(*given) ** 2)), case)
         assert slopes.is_ever_not_finite(case.start), case
