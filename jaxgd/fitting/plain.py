@@ -14,6 +14,7 @@ from jaxgd.descent import loop
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.levenberg_marquardt import FIRST_DAMPING, LevenbergMarquardt
 from jaxgd.problem.least_squares import LeastSquares
+from jaxgd.problem.orthogonal import Orthogonal
 from jaxgd.runtime.control import is_tracing
 from jaxgd.runtime.devices import is_mesh
 from jaxgd.verdict.finding import Finding, Kind
@@ -72,7 +73,8 @@ def solve_plain(objective: LeastSquares, start: np.ndarray) -> Plain | None:
 def _alone(objective: LeastSquares, start: Array, limit: int) -> tuple[Array, Array]:
     if not is_tracing():
         return _attempt(objective.reference, start, limit)
-    if (sampled := objective.evaluator.sampled()) is not None:
+    sampled = objective.evaluator.sampled()
+    if sampled is not None and not isinstance(objective, Orthogonal):  # which takes all its rows
         sample, method = replace(objective, evaluator=sampled), LevenbergMarquardt()
         near, steps = loop.until_done(sample, method, loop.init(sample, method, start), MAX_STEPS)
         return _attempt(objective, near.x, FINISHING_STEPS, 0.0, steps)

@@ -20,8 +20,9 @@ from jaxgd.runtime.control import is_tracing
 SHIFTS = 2  # their position in the function's data, after y and the weights
 MAX_TURNS = 60  # a smooth model takes about 5; a foot at a kink is found by halving
 SETTLED = 0.4  # a power of eps: the worst point then has six digits, and its distance twelve
-LONGEST = 1.0  # move, in sigma_x, so that a foot never leaps to another flank of a wave
-LEAST_CURVATURE = 0.1  # of Gauss-Newton's, so that a secant step is at most 10 times as long
+FIRST_REACH = 1.0  # sigma_x; a longer first move could leap to another flank of a wave
+KEPT_FROM = 2**14  # shifts
+MOST_STRETCH = 10.0  # times the length of Gauss-Newton's step that a secant's may have
 
 
 class Feet(NamedTuple):
@@ -48,11 +49,19 @@ class Feet(NamedTuple):
     @property
     def step(self) -> Array:
         """Gauss-Newton's: to the nearest point on that tangent."""
-        return -self.slopes * (self.to_tangent / self.stretch)[:, None] - self.shifts
+        ahead = self.residuals - _dot(self.slopes, self.shifts)
+        return -self.slopes * (ahead / (1 + _dot(self.slopes, self.slopes)))[:, None] - self.shifts
 
     @property
     def distances(self) -> Array:
         return jnp.sqrt(self.squares) * jnp.where(self.to_tangent < 0, -1, 1)
+
+
+class Descending(NamedTuple):
+    feet: Feet
+    step: Array
+    length: Array  # the share of that step to take next
+    turns: Array
 
 
 @jax.tree_util.register_dataclass
@@ -82,27 +91,32 @@ class Orthogonal(LeastSquares):
         """Gauss-Newton steps for all points at once, each with a secant's length."""
         leaves, settled = self.layout.leaves(lax.stop_gradient(x)), self.eps**SETTLED
 
-        def unsettled(state: tuple[Feet, Array, Array]) -> Array:
-            feet, curvature, turns = state
-            reach = settled * curvature * jnp.sqrt(feet.squares + self.eps)
-            return (abs(feet.step) > reach[:, None]).any() & (turns < MAX_TURNS)
+        def unsettled(now: Descending) -> Array:
+            moves = _dot(now.step, now.step) * now.length**2
+            return (moves > settled**2 * (now.feet.squares + self.eps)).any() & (
+                now.turns < MAX_TURNS
+            )
 
-        def turn(state: tuple[Feet, Array, Array]) -> tuple[Feet, Array, Array]:
-            old, curvature, turns = state
-            shortened = jnp.maximum(curvature, jnp.sqrt(_dot(old.step, old.step)) / LONGEST)
-            new = _at(self.function, leaves, old.shifts + old.step / shortened[:, None])
+        def turn(now: Descending) -> Descending:
+            old, reach = now.feet, FIRST_REACH + 2 * abs(now.feet.shifts).sum(1)
+            length = jnp.minimum(now.length, reach / abs(now.step).sum(1))
+            new = _at(self.function, leaves, old.shifts + now.step * length[:, None])
+            step = new.step
+            if step.size >= KEPT_FROM:  # or XLA would compute them again for each reader
+                new, step = lax.optimization_barrier((new, step))
             move = new.shifts - old.shifts
-            secant = _dot(old.step - new.step, move) / _dot(move, move)
+            moved, turned = _dot(move, move), _dot(now.step - step, move)
             # Near the foot, rounding hides the fall, but the step still shrinks.
-            is_nearer = _dot(new.step, new.step) < _dot(old.step, old.step)
+            is_nearer = _dot(step, step) < _dot(now.step, now.step)
             is_good = new.squares <= old.squares * (1 + is_nearer * self.eps**0.5)
-            least = jnp.where(is_good, jnp.maximum(curvature / 4, LEAST_CURVATURE), 2 * shortened)
-            curvature = jnp.where(secant < 100 * least, jnp.maximum(secant, least), 100 * least)
-            kept = jax.tree.map(lambda a, b: jnp.where(is_good, a.T, b.T).T, new, old)
-            return kept, jnp.minimum(curvature, 1 / self.eps), turns + 1
+            most = jnp.where(is_good, jnp.minimum(4 * now.length, MOST_STRETCH), length / 2)
+            length = jnp.where(turned * most >= moved, jnp.fmax(moved / turned, most / 100), most)
+            kept = jax.tree.map(lambda a, b: jnp.where(is_good, a.T, b.T).T, (new, step), now[:2])
+            return Descending(kept[0], kept[1], length, now.turns + 1)
 
-        first = _at(self.function, leaves, self.function.data[SHIFTS])
-        return lax.while_loop(unsettled, turn, (first, jnp.ones_like(first.residuals), 0))[0]
+        feet = _at(self.function, leaves, self.function.data[SHIFTS])
+        first = Descending(feet, feet.step, jnp.ones_like(feet.residuals), jnp.zeros((), int))
+        return lax.while_loop(unsettled, turn, first).feet
 
 
 def _at(function: Traced, leaves: list[Array], shifts: Array) -> Feet:
