@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd.inputs.arrays import Array
 from jaxgd.methods.contract import Method, State
-from jaxgd.program.program import Traced, trace
+from jaxgd.program.program import Program, Traced, trace
+from jaxgd.program.recall import recalled
 
 
 @jax.tree_util.register_dataclass
@@ -72,19 +74,28 @@ def from_optax(make: Callable[[Any], Any], rate: Array, objective: Any, x: Array
         extras = {"value": cost, "grad": gradient, "value_fn": value_fn}
         takes = inspect.signature(optimiser.update).parameters
         extras = {"grad_fn": grad_fn} if "grad_fn" in takes else extras
-        updates, new = optimiser.update(gradient, _with_keys(memory, like), params, **extras)
+        updates, new = optimiser.update(gradient, _with_keys(memory, *like), params, **extras)
         new = jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), _as_numbers(new), memory)
         return layout.vector(updates, "The optimiser's update"), new
 
-    like = trace(init, rate, x)[2]
-    init_program, init_data, memory = trace(lambda *a: _as_numbers(init(*a)), rate, x)
-    given = x, jax.ShapeDtypeStruct((), objective.cost_dtype), x, memory
+    def traced(searched: Any) -> tuple[tuple[Program, Program, int], list[Array]]:
+        like[:] = [trace(init, rate, x)[2]]
+        first, init_data, memory = trace(lambda *a: _as_numbers(init(*a)), rate, x)
+        given = x, jax.ShapeDtypeStruct((), objective.cost_dtype), x, memory
+        program, data, _ = trace(update, rate, searched, *given)
+        constants = [a if isinstance(a, jax.Array) else np.asarray(a) for a in (*init_data, *data)]
+        return (first, program, len(init_data)), constants
+
+    like: list[Any] = []  # the optimiser's state, as shapes
+    values = [make(None) if rate is None else make]
+    shapes = [*layout.leaf_shapes(), jax.ShapeDtypeStruct((), objective.cost_dtype)]
     try:
-        (program, data, _), searches = trace(update, rate, None, *given), False
+        found, searches = recalled(lambda: traced(None), values, [layout.treedef], shapes), False
     except _Searches:
-        (program, data, _), searches = trace(update, rate, objective, *given), True
-    traced = Traced(tuple(init_data), init_program), Traced(tuple(data), program)
-    return OptaxMethod(*traced, rate, "optax", searches)
+        found, searches = traced(objective), True
+    (first, program, count), data = found
+    parts = Traced(tuple(data[:count]), first), Traced(tuple(data[count:]), program)
+    return OptaxMethod(*parts, rate, "optax", searches)
 
 
 class _Searches(Exception):

@@ -1,13 +1,14 @@
 """Proves, by allow-list, that a Python function is pure, and lists all that it reads.
 
 A function passes if it does only arithmetic, loops and calls, on plain values, small NumPy arrays,
-JAX's array functions and other functions that pass. Most small models do. Nothing else does.
+JAX's array functions, optax's, and others that pass. Most small models do. Nothing else does.
 """
 
 import builtins
 import dis
 import functools
 import math
+import os
 import sys
 import types
 from collections.abc import Hashable
@@ -61,7 +62,7 @@ class Reader:
             return kind, value
         if kind in (float, complex):
             return kind, repr(value)
-        if kind in (tuple, list):
+        if kind in (tuple, list) or (kind.__module__.startswith("optax.") and _is_named(value)):
             return kind, *map(self, value)
         if id(value) in _pure_functions(len(sys.modules)):
             return id(value)
@@ -72,6 +73,9 @@ class Reader:
                 return kind, value.dtype, value.shape, value.strides, value.tobytes()
         elif kind is types.FunctionType:
             code = value.__code__
+            if code.co_filename.startswith(_optax_folder()):  # which read no state but their own
+                cells = [cell.cell_contents for cell in value.__closure__ or ()]
+                return code, *map(self, (cells, value.__defaults__, value.__kwdefaults__))
             if not code.co_filename.startswith(PACKAGE_FOLDER):
                 return self._function(value)
             if "reads" in vars(value):
@@ -97,6 +101,15 @@ class Reader:
         except (KeyError, ValueError):  # a name with no value
             raise Unproved from None
         return code, code.co_filename, *map(self, found)
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, tuple) and not getattr(value, "__dict__", None)
+
+
+def _optax_folder() -> tuple[str, ...]:
+    """None until it is imported."""
+    return tuple(folder + os.sep for folder in getattr(sys.modules.get("optax"), "__path__", ()))
 
 
 @functools.lru_cache(maxsize=1024)

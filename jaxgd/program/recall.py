@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.program.program import Program
 from jaxgd.program.purity import MAX_BYTES, Reader, Unproved
 
 MAX_KEPT = 64
@@ -16,7 +15,7 @@ CONTAINERS = (tuple, list, dict, type(None))
 # JAX traces this again just when one of its own settings, or its caches, call for a new trace.
 _witness = jax.jit(lambda: None)
 
-Result = tuple[Program, list[Any]]
+Result = tuple[Any, list[Any]]
 
 
 def recalled(

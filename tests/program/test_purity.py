@@ -6,6 +6,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from pytest import approx
 
@@ -120,6 +121,20 @@ def test_a_cost_with_a_state_of_its_own_is_traced_each_time():
         counted,
     ):
         assert len({least(cost) for _ in range(3)}) == 3
+
+
+def test_an_optimiser_is_traced_once_until_a_setting_or_its_schedule_changes(monkeypatch):
+    def first_step(optimiser):
+        return jaxgd.minimize(lambda p: (p - 1) ** 2 / 2, 0, method=optimiser, steps=1).params
+
+    scheduled = optax.sgd(lambda step: TARGET / 8)
+    assert first_step(scheduled) == 1 / 8
+    with monkeypatch.context() as patch:
+        patch.delattr("jaxgd.methods.optax_method.trace")
+        assert first_step(scheduled) == 1 / 8
+    monkeypatch.setattr(THIS, "TARGET", 2.0)
+    assert first_step(scheduled) == 1 / 4
+    assert [first_step(optax.sgd(rate)) for rate in (0.3, 0.7)] == [0.3, 0.7]
 
 
 def test_a_setting_of_jax_is_seen():
