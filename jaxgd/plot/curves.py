@@ -51,13 +51,13 @@ def history(runs: Any, ax: Axes | None = None) -> Axes:
     return _finish(ax, framed, is_own_figure)
 
 
-def parameters(runs: Any, ax: Axes | None = None, *, names: Sequence[str] | None = None) -> Axes:
-    """Draw parameters against step, for runs given as for `history`.
+def parameters(run: Any, ax: Axes | None = None, *, names: Sequence[str] | None = None) -> Axes:
+    """Draw parameters against step, for one run or several, given as for `history`.
 
     `names` are as a run prints them, such as "b0" or "w[2, 0]". By default they are the first
     twelve. With several runs, each has a colour, and each of at most four parameters a dash.
     """
-    labelled = tracks.read_runs(runs)
+    labelled = tracks.read_runs(run)
     first, is_several = labelled[0][1], len(labelled) > 1
     most, left_out = len(canvas.DASHES) if is_several else canvas.MAX_LISTED, 0
     if names is None:
@@ -71,7 +71,7 @@ def parameters(runs: Any, ax: Axes | None = None, *, names: Sequence[str] | None
     series = [tracks.param_series(run, names) for _, run in labelled]
     is_own_figure, ax = ax is None, canvas.axes_for(ax)
     if is_several:
-        styles = _by_run_and_name(tracks.style_runs(ax, labelled, runs), names)
+        styles = _by_run_and_name(tracks.style_runs(ax, labelled, run), names)
     else:
         styles = [[canvas.line_style(i) | {"label": canvas.plain(n)} for i, n in enumerate(names)]]
     by_run = [

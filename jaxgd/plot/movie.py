@@ -40,7 +40,7 @@ class Movie(FuncAnimation):
 
 
 def animate(
-    runs: Any,
+    run: Any,
     surface: Surface,
     ax: Any = None,
     *,
@@ -50,14 +50,14 @@ def animate(
     axes: Any = None,
     frames: int = 40,
 ) -> Movie:
-    """Animate `model(x, **params)` along `runs`, beside their paths over `surface`.
+    """Animate `model(x, **params)` along `run`, beside its path over `surface`.
 
-    `runs` are given as for `history`, and move step for step. One that has ended stays put.
+    It may be several, given as for `history`, which move step for step. One that has ended stays put.
     Returns a `FuncAnimation`, with its `figure`. It plays in a notebook, and
     `save("descent.gif", writer="pillow")` writes a file. `ax` is a pair, and `axes` is as for
     `surface`. There are at most `frames` frames, closest where the parameters move fastest.
     """
-    labelled = tracks.read_runs(runs)
+    labelled = tracks.read_runs(run)
     canvas.require(frames, int | np.integer, "frames must be a whole number")
     if frames < 2:
         raise InputError(f"frames must be at least 2, for the start and the end, not {frames}.")
@@ -72,7 +72,7 @@ def animate(
     fitted.scatter(left, along, last.y)
     left.set(xlabel=canvas.plain(name), ylabel="y", xlim=left.get_xlim(), ylim=left.get_ylim())
     landscape.surface(surface, ax=right, axes=axes)
-    styles = [style for _, style in tracks.style_runs(right, labelled, runs)]
+    styles = [style for _, style in tracks.style_runs(right, labelled, run)]
     lines = []
     for style in map(landscape.path_style, styles):
         (line,) = left.plot([], [], color=style["color"], linewidth=2)

@@ -74,7 +74,8 @@ class Reader:
         elif kind is types.FunctionType:
             code = value.__code__
             if code.co_filename.startswith(_optax_folder()):  # which read no state but their own
-                cells = [cell.cell_contents for cell in value.__closure__ or ()]
+                closure = value.__closure__ or ()
+                cells = [cell.cell_contents for cell in closure if cell != types.CellType()]
                 return code, *map(self, (cells, value.__defaults__, value.__kwdefaults__))
             if not code.co_filename.startswith(PACKAGE_FOLDER):
                 return self._function(value)
