@@ -161,4 +161,6 @@ def _why_stalled(descent: Descent, finding: Finding) -> str:
         return f"{lost}. {cure or 'Raise the learning rate'}, or {LEAVE_OUT}."
     if objective.traits.inexact:
         return "The steps are lost in the error of a solver in the cost. Tighten its tolerance."
+    if objective.constraints is not None and not cure:
+        return "No step that keeps to the constraints was found to help. Try another start."
     return f"{lost}. {cure}." if cure else f"{lost}."

@@ -52,7 +52,7 @@ def animate(
 ) -> Movie:
     """Animate `model(x, **params)` along `run`, beside its path over `surface`.
 
-    It may be several, given as for `history`, which move step for step. One that has ended stays put.
+    Several runs, given as for `history`, move step for step. One that has ended stays put.
     Returns a `FuncAnimation`, with its `figure`. It plays in a notebook, and
     `save("descent.gif", writer="pillow")` writes a file. `ax` is a pair, and `axes` is as for
     `surface`. There are at most `frames` frames, closest where the parameters move fastest.
