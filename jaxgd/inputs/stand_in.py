@@ -232,6 +232,14 @@ def without_stand_in(value: Any) -> Any:
     return value._held.array if value._origin is None else value._origin.value
 
 
+def with_labels_of(example: Any, value: Any, arguments: list[Any]) -> Any:
+    """`value` with the row labels of the `example` that NumPy code gave for those `arguments`."""
+    origins = [given._origin for given in arguments if is_stand_in(given) and given._origin]
+    if row_labels(example) is None or not origins:
+        return value
+    return origins[0].gives((example != example).astype(value.dtype) * 0) + value
+
+
 def _stand_in(held: Labelled, origin: Origin | None) -> Any:
     """A second tracer for the same array, of a class with our methods."""
     plain: Any = type(held.array)

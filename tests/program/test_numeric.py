@@ -171,3 +171,13 @@ def test_a_run_pickles_and_resumes():
 def test_mistakes_are_named(cost, message):
     with pytest.raises(jaxgd.CostError, match=message):
         jaxgd.minimize(cost, 1)
+
+
+def test_a_series_that_the_function_returns_keeps_its_labels():
+    def cost(p, a, b):
+        return jnp.sum((numeric(lambda p, a: p * a)(p, a) - b) ** 2)
+
+    a = pd.Series([1.0, 2, 3])
+    assert jaxgd.minimize(cost, 0, (a, 10 * a)).params == approx(10)
+    with pytest.raises(jaxgd.InputError, match="labels"):
+        jaxgd.minimize(cost, 0, (a, 10 * a.iloc[::-1]))

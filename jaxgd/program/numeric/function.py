@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxgd.errors import CostError, InputTypeError
 from jaxgd.inputs.arrays import Array, default_float, is_number_list
-from jaxgd.inputs.stand_in import without_stand_in
+from jaxgd.inputs.stand_in import with_labels_of, without_stand_in
 from jaxgd.program.failures import is_about_tracing
 from jaxgd.program.numeric import primitive
 from jaxgd.program.numeric.primitive import Call
@@ -105,8 +105,8 @@ def rehearsed_by(perform: Callable[[], Any] | None) -> Iterator[None]:
 def _call(
     function: Callable[..., Any], is_differentiable: bool, /, *args: Any, **named: Any
 ) -> Any:
-    _, leaves, treedef = trees.flatten((args, named))
-    leaves = list(map(without_stand_in, leaves))
+    _, passed, treedef = trees.flatten((args, named))
+    leaves = list(map(without_stand_in, passed))
     is_ufunc = isinstance(function, np.ufunc) and function.signature is None and not named
     positions = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
     others = {i: leaf for i, leaf in enumerate(leaves) if not _is_array(leaf)}
@@ -153,7 +153,8 @@ def _call(
     )
     flat = primitive.apply(call, list(map(jnp.asarray, arrays)))
     ends = itertools.pairwise((0, *itertools.accumulate(map(math.prod, call.outputs))))
-    return output_tree.unflatten(flat[a:b].reshape(s) for (a, b), s in zip(ends, call.outputs))
+    results = (flat[a:b].reshape(s) for (a, b), s in zip(ends, call.outputs))
+    return with_labels_of(example, output_tree.unflatten(results), passed)
 
 
 def ones_for_tracers(arrays: Sequence[Array]) -> list[Array]:
