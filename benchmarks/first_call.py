@@ -90,7 +90,7 @@ def first(prepare, name):
     return once(call)
 
 
-def in_new_process(prepare, name, tries=2):
+def in_new_process(prepare, name, tries=1):
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         try:
             return min(pool.apply_async(first, (prepare, name)).get(PATIENCE) for _ in range(tries))

@@ -65,7 +65,7 @@ def argmin(
     >>> slope = jax.grad(lambda a: argmin(lambda p: (p - a**2) ** 2, 0.0))(3.0)
     >>> round(float(slope), 6)
     6.0
-    >>> best, info = argmin(lambda p: jnp.cosh(p - 3), 0.0, max_steps=1, full_output=True)
+    >>> best, info = argmin(lambda p: (p - 3) ** 4 + p**2, 0.0, max_steps=1, full_output=True)
     >>> bool(best > 0), bool(info.converged), int(info.steps)
     (True, False, 1)
     """

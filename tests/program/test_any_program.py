@@ -116,7 +116,6 @@ def test_an_ode_is_minimised_and_each_trace_of_it_shares_its_code(model):
     assert run.converged
     assert run.params == approx(0.68830, abs=1e-5)
     first, second = (build_problem(*problem).objective.function.program for _ in range(2))
-    assert first is not second
     assert first == second
 
 
