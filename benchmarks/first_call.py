@@ -1,5 +1,6 @@
 """First calls, each in a new process that has done its imports and started JAX; then repeats."""
 
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -87,6 +88,7 @@ def lengths(side):
 def first(prepare, name):
     call = prepare(name)
     jax.devices()
+    gc.collect()  # or a sweep of what the imports left would fall on either side by chance
     return once(call)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd.accelerate.door import accelerate
 from jaxgd.descent import loop
 from jaxgd.descent.auxiliary import Auxiliary
 from jaxgd.descent.draws import Draws, Stochastic
@@ -60,9 +61,10 @@ class Descent:
         auxiliary: Auxiliary | None = None,
     ) -> None:
         self.judged, self.stepped, self.plan, self._rules = judged, stepped, plan, rules
-        is_wide = judged.width * judged.layout.size > WIDE_HESSIAN
-        if is_wide and isinstance(stepped, Objective) and stepped.width < judged.width:
-            self.judged = replace(judged, for_hessian=stepped.evaluator)
+        if judged.width * judged.layout.size > WIDE_HESSIAN:
+            quick = accelerate(judged) if self.evaluated.path == "quadratic" else stepped
+            if isinstance(quick, Objective) and quick.width < judged.width:
+                self.judged = replace(judged, for_hessian=quick.evaluator)
         self.draws = Draws(stepped, seed) if isinstance(stepped, Stochastic) else None
         self.target = None if steps is None else run_state.position.steps + steps
         self.limit = run_state.position.steps + plan[-1].limit

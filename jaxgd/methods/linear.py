@@ -13,6 +13,7 @@ from jaxgd.runtime.control import either
 SHORT_SUM = 2048  # numbers; XLA may hand a longer sum to a library
 UNROLLED = 6  # up to here, scalar arithmetic beats a LAPACK call, and vmaps into vector code
 LEEWAY = 3.0  # a diagonal within this factor of uniform is noise, and would only break symmetries
+WHOLE_INVERSE = 32  # above this, LAPACK's general inverse wastes most of its work on zeros
 NUMPY_ALONE = 128  # up to here, importing SciPy's triangular solves takes longer than they save
 
 
@@ -29,16 +30,27 @@ def cholesky(matrix: Array) -> tuple[Callable[[Array], Array], Array]:
 def _numpy_cholesky(matrix: np.ndarray) -> tuple[Callable[[Array], Array], Array]:
     try:
         factor = np.linalg.cholesky(matrix)
-        if len(matrix) <= NUMPY_ALONE:
-            inverse = np.linalg.inv(factor)
-            return lambda b: inverse.T @ (inverse @ b), np.isfinite(factor[-1, -1])
     except np.linalg.LinAlgError:
         return lambda b: b * np.nan, np.False_
-    from scipy.linalg import cho_solve
+    if len(matrix) <= NUMPY_ALONE:
+        inverse = lower_inverse(factor)
+        return lambda b: inverse.T @ (inverse @ b), np.isfinite(factor[-1, -1])
+    from scipy.linalg import get_blas_funcs
 
-    return lambda b: cho_solve((factor.T, False), b, check_finite=False), np.isfinite(
-        factor[-1, -1]
-    )
+    # SciPy's other solvers wake threads of their own, which then fight with NumPy's.
+    upper, substitute = factor.T, get_blas_funcs("trsv", [factor])
+    return lambda b: substitute(upper, substitute(upper, b, trans=1)), np.isfinite(factor[-1, -1])
+
+
+def lower_inverse(lower: np.ndarray) -> np.ndarray:
+    """Of a lower triangular matrix with no zero on its diagonal, by halves."""
+    if (size := len(lower)) <= WHOLE_INVERSE:
+        return np.linalg.inv(lower.T).T  # an upper one needs no pivoting, so none can be zero
+    half, inverse = size // 2, np.zeros_like(lower)
+    top = inverse[:half, :half] = lower_inverse(lower[:half, :half])
+    bottom = inverse[half:, half:] = lower_inverse(lower[half:, half:])
+    inverse[half:, :half] = -bottom @ (lower[half:, :half] @ top)
+    return inverse
 
 
 def _unrolled_cholesky(matrix: Array) -> tuple[Callable[[Array], Array], Array]:

@@ -25,7 +25,7 @@ def agrees(
 
     with np.errstate(all="ignore"):
         ours, true = np.hstack(found), at(x)
-        close = np.isclose(ours, true, share, 0, equal_nan=True)
+        close = (np.abs(ours - true) <= share * np.abs(true)) & np.isfinite(true)
         if close.all():
             return True
         nudges = np.random.default_rng(0).normal(size=(2, x.size))

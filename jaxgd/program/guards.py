@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxgd.inputs.arrays import Array
 from jaxgd.program.program import Op, Traced
@@ -24,9 +25,13 @@ def _guard(value: Array) -> Array:
 
 @_guard.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Drops a NaN, and an infinity where the value has faded. `lax` traces far quicker here."""
     (value,), (tangent,) = primals, tangents
-    has_faded = (value != 0) & (jnp.abs(value) < jnp.finfo(value.dtype).tiny ** 0.5)
-    return value, jnp.where(jnp.isnan(tangent) | (has_faded & jnp.isinf(tangent)), 0, tangent)
+    size, limits = lax.abs(value), jnp.finfo(value.dtype)
+    number = limits.dtype.type
+    has_faded = lax.bitwise_and(lax.gt(size, number(0)), lax.lt(size, number(limits.tiny**0.5)))
+    ceiling = lax.select(has_faded, lax.full_like(size, limits.max), lax.full_like(size, jnp.inf))
+    return value, lax.select(lax.le(lax.abs(tangent), ceiling), tangent, lax.full_like(value, 0))
 
 
 def guarded(function: Traced, leaves: Sequence[Array]) -> list[Any]:

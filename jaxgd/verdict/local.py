@@ -9,9 +9,9 @@ from jax import lax
 
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.methods.linear import (
-    NUMPY_ALONE,
     UNROLLED,
     diagonal,
+    lower_inverse,
     plus_diagonal,
     times,
     unit_diagonal,
@@ -84,11 +84,7 @@ def _numpy_inverse_root(matrix: np.ndarray) -> np.ndarray:
         factor = np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
         return matrix * np.nan
-    if len(matrix) <= NUMPY_ALONE:
-        return np.linalg.inv(factor).T
-    from scipy.linalg import lapack
-
-    return lapack.dtrtri(factor.T)[0]
+    return lower_inverse(factor).T
 
 
 def _product(a: Array, b: Array) -> Array:
