@@ -49,10 +49,13 @@ class Layout:
 
     def leaves(self, x: Array) -> list[Array]:
         """Split a vector, or a stack of them, into leaves."""
-        parts: Iterable[Array] = (x[..., a:b] for a, b in itertools.pairwise(self.offsets))
+        pairs = itertools.pairwise(self.offsets)
+        parts: Iterable[Array] = (x[..., a:b] for a, b in pairs)
         most = MAX_SLICES if self.size <= MAX_PADDED else 1
         if len(self.shapes) > most and isinstance(x, jax.core.Tracer):
             parts = jax.lax.split(x, list(map(math.prod, self.shapes)), x.ndim - 1)
+        elif isinstance(x, jax.core.Tracer):  # which traces far quicker than indexing
+            parts = (jax.lax.slice_in_dim(x, *ends, axis=-1) for ends in pairs)
         shaped = (part.reshape(x.shape[:-1] + shape) for part, shape in zip(parts, self.shapes))
         return [
             leaf if leaf.dtype == dtype else leaf.astype(dtype)

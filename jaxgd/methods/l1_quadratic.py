@@ -111,7 +111,5 @@ def _newton(
     free = chosen(~held)
     if is_tracing():
         matrix, added = xp.where(held | held[:, None], 0, matrix), added + held
-    else:
-        matrix = matrix[free].take(free, 1)
-    solve, is_convex = cholesky(plus_diagonal(matrix, added[free]))
+    solve, is_convex = cholesky(plus_diagonal(matrix[free][:, free], added[free]))
     return embedded(solve(b[free]), free, b), is_convex

@@ -57,10 +57,7 @@ class Design:
     def _block_of(self, entries: np.ndarray) -> Any:
         """The columns of those entries. A step asks for the same ones several times."""
         if entries is not self._entries:
-            matrix, columns = self.matrix, self.columns[entries]
-            is_by_rows = isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous
-            self._entries = entries
-            self._block = matrix.take(columns, 1) if is_by_rows else matrix[:, columns]
+            self._entries, self._block = entries, self.matrix[:, self.columns[entries]]
         return self._block
 
     def _joined(self, x: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgd.inputs.arrays import Array, namespace
 from jaxgd.problem.evaluator import Evaluator
@@ -83,7 +84,7 @@ class LeastSquares(Objective):
     def terms(self, x: Array, residuals: Array) -> tuple[Array, Array, Array | None]:
         """The cost, its slope in each residual, and the weights that stand for its curvature."""
         if self.loss is None:
-            return jnp.sum(residuals * residuals) / 2, residuals, None
+            return lax.reduce_sum(lax.mul(residuals, residuals), (0,)) / 2, residuals, None
         loss, z = LOSSES[self.loss], residuals / self.scale
         weight = loss.weight(z)
         return jnp.sum(loss.cost(z)) * self.scale**2, residuals * weight, weight
@@ -106,8 +107,8 @@ class LeastSquares(Objective):
             gram = jnp.array([[pairs[max(i, j)][min(i, j)] for j in k] for i in k])
             gradient = jnp.array([jnp.sum(column * slopes) for column in columns])
         else:
-            gram = (columns if weight is None else columns * weight) @ columns.T
-            gradient = columns @ slopes
+            gram = _over_points(columns if weight is None else columns * weight, columns)
+            gradient = _over_points(columns, slopes)
         return cost, gradient.astype(x.dtype), gram.astype(x.dtype)
 
 
@@ -141,3 +142,10 @@ def half_deviances(means: Array, counts: Array) -> Array:
     with np.errstate(all="ignore"):
         filled = safe_counts * (ratio - 1 - xp.log(ratio))
     return xp.where(is_empty, xp.where(means < 0, np.nan, means), filled)
+
+
+def _over_points(a: Array, b: Array) -> Array:
+    """The product over the last axes. For each new shape, `@` would take longer to trace."""
+    if a.dtype != b.dtype:
+        return a @ b.T
+    return lax.dot_general(a, b, (((a.ndim - 1,), (b.ndim - 1,)), ((), ())))
