@@ -76,8 +76,12 @@ class Slopes(NamedTuple):
 
     def _capped(self, misses: Array, x: Array, extremes: Extremes) -> Array:
         """Huge parameters that cancel must not pass off a plain violation as their rounding."""
-        cap = PLAIN * extremes.rows.max()
+        # From a start of zeros, the rows' size is what parameters of 1 would give them.
+        cap = PLAIN * either(extremes.rows.any(), extremes.rows.max(), self._unit_rows(x))
         return namespace(misses).minimum(misses, either((cap > 0) & ~has_run_off(x), cap, np.inf))
+
+    def _unit_rows(self, x: Array) -> Array:
+        return times(abs(self.jacobian), namespace(x).ones(x.size)).max()
 
     def lengths(self, sizes: Array) -> Array:
         """What moving each parameter by its size does to each row."""

@@ -80,3 +80,15 @@ def test_a_band_that_is_not_convex_and_in_no_order():
     run, root = jaxgd.minimize(cost, np.full(size, 1e-3)), np.roots([4, 0, -40, -0.1]).max()
     assert run.converged
     assert run.cost == approx(size * (root**4 - 20 * root**2 - 0.1 * root))
+
+
+def test_no_step_leaps_along_a_direction_with_no_curvature():
+    run = jaxgd.minimize(lambda p: jnp.sin(p[0] + p[1]) + (p[0] - p[1]) ** 2, [0, 0])
+    assert run.converged
+    assert run.cost == approx(-1)
+    assert abs(run.params).max() < 100
+
+    line = jaxgd.equal(lambda p: 2 * p[0] - p[1], 0)  # on which the cost is sin(2 p[0]) / 2
+    run = jaxgd.minimize(lambda p: jnp.sin(p[0]) * jnp.cos(p[1] / 2), [0, 0], constraints=line)
+    assert run.converged
+    assert (run.cost, run.violation) == approx((-0.5, 0), abs=1e-9)
