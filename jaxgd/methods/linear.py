@@ -1,5 +1,6 @@
 """Solves with a symmetric matrix that may not be positive definite."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -32,14 +33,18 @@ def _numpy_cholesky(matrix: np.ndarray) -> tuple[Callable[[Array], Array], Array
         factor = np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
         return lambda b: b * np.nan, np.False_
-    if len(matrix) <= NUMPY_ALONE:
-        inverse = lower_inverse(factor)
-        return lambda b: inverse.T @ (inverse @ b), np.isfinite(factor[-1, -1])
-    from scipy.linalg import get_blas_funcs
+    inverse = functools.cache(lambda: lower_inverse(factor))
 
-    # SciPy's other solvers wake threads of their own, which then fight with NumPy's.
-    upper, substitute = factor.T, get_blas_funcs("trsv", [factor])
-    return lambda b: substitute(upper, substitute(upper, b, trans=1)), np.isfinite(factor[-1, -1])
+    def solve(b: np.ndarray) -> np.ndarray:
+        if len(matrix) <= NUMPY_ALONE or b.ndim > 1:
+            return inverse().T @ (inverse() @ b)
+        from scipy.linalg import get_blas_funcs
+
+        # SciPy's other solvers wake threads of their own, which then fight with NumPy's.
+        substitute = get_blas_funcs("trsv", [factor, b])
+        return substitute(factor.T, substitute(factor.T, b, trans=1))
+
+    return solve, np.isfinite(factor[-1, -1])
 
 
 def lower_inverse(lower: np.ndarray) -> np.ndarray:

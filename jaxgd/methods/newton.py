@@ -122,8 +122,8 @@ def within_radius(matrix: Scaled, eps: float, gradient: Array, region: Region) -
         solve, definite = matrix.factor(shift * weights)
         step = solve(b)
         length = inner(weights * step, step) ** 0.5
-        # Along a direction whose curvature is only rounding, the step would be of any length.
         is_curved = inner(b, step) > 2 * least_shift(len(unit), eps) * inner(step, step)
+        is_curved |= region.may_leap
         fits = definite & ((length <= LONG * radius) | (region.is_open & (shift == 0) & is_curved))
         low, high, best = either(fits, (low, shift, step), (shift, high, best))
         found = fits & ((length >= SHORT * radius) | (high <= 2 * low))

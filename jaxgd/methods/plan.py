@@ -70,7 +70,7 @@ def _general_plan(objective: Objective) -> list[Stage]:
             return [*first, Stage(BFGSFromHessian(), 40 + 2 * gradients), Stage(Newton(), 5000)]
         if is_cheap or size <= HANDFUL:
             return plan(Newton())
-        return [Stage(limited, 5 * size), Stage(Newton(), 500)]
+        return [Stage(limited, 10 * size), Stage(Newton(), 500)]
     # A smooth method crawls along a kink, but the minimum may well lie away from all of them.
     smooth = Stage(Newton(), 30 if traits.corners else 200)
     first = [smooth if size <= MAX_NEWTON_PARAMETERS else Stage(limited, 500)]

@@ -43,7 +43,8 @@ class Memory(NamedTuple):
 class Region(NamedTuple):
     """The steps with sum(weights * step**2) <= radius**2.
 
-    While `is_open`, a step to the minimum of a convex model may be of any length.
+    While `is_open`, a step to the minimum of a convex model may be of any length. Along a direction
+    whose curvature is only rounding it is huge, which suits only a cost that `may_leap`.
     """
 
     weights: Array
@@ -51,6 +52,7 @@ class Region(NamedTuple):
     is_open: Array
     shift: Array
     accuracy: Array
+    may_leap: bool = False
 
 
 class Proposal(NamedTuple):
@@ -93,7 +95,8 @@ def take_step(objective: Objective, state: State, model: Model) -> tuple[State, 
     xp, noise = namespace(gradient), cost_noise(x, cost, hessian_diagonal, eps)
     scales = xp.maximum(model.scales, old.scales * SCALE_MEMORY)
     size = xp.maximum(abs(x).max(), old.size * SIZE_MEMORY)
-    region = _region(x, old, model, scales, size)
+    # A polynomial that is straight that way falls for ever, or soon rises. A wave does neither.
+    region = _region(x, old, model, scales, size)._replace(may_leap=objective.is_polynomial)
     if objective.bounds is None:
         step, shift, is_limited = model.solve(gradient, model.held, region)
     else:

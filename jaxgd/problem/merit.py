@@ -101,6 +101,10 @@ class Merit(Objective):
     def feasible(self) -> FeasibleSet:
         return self.cost.constraints
 
+    @property
+    def is_polynomial(self) -> bool:
+        return self.cost.is_polynomial
+
     def _total(self, cost: Array, values: Array) -> tuple[Array, Array, Array]:
         """The merit, and its first and second derivatives by each row's value."""
         multipliers, penalties, offset = self.terms

@@ -250,6 +250,10 @@ class Objective:
         return self.evaluator.width(self.traits.widest)
 
     @property
+    def is_polynomial(self) -> bool:
+        return self.traits.degree < np.inf
+
+    @property
     def is_light(self) -> bool:
         return self.work * self.layout.size < LIGHT_WORK
 
