@@ -146,7 +146,8 @@ def _drift(descent: Descent, status: Status, finding: Finding) -> str:
     if traits.degree <= 2 or traits.kinked or not is_off.any():
         return ""
     name = descent.judged.layout.name
-    moves = [f"{name(i)} from {start[i]:.3g} to {x[i]:.3g}" for i in np.flatnonzero(is_off)[:5]]
+    first = np.flatnonzero(is_off)[:5].tolist()
+    moves = [f"{name(i)} from {start[i]:.3g} to {x[i]:.3g}" for i in first]
     return (
         f"Parameters are running off: {', '.join(moves)}. The lowest cost that way may be a limit "
         "that no point reaches. Add bounds or a penalty, or start elsewhere."

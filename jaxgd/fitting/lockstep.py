@@ -134,7 +134,7 @@ class Stack(NamedTuple):
             parts = [self.objective.fetch(function, x, *more) for x in xs]
             return jax.tree.map(lambda *a: np.stack(a), *parts)
         size = min(
-            CHUNK_RATIO ** max(int(np.ceil(np.emath.logn(CHUNK_RATIO, len(xs) / 2))), 1), most
+            CHUNK_RATIO ** max(int(np.ceil(np.log(len(xs) / 2) / np.log(CHUNK_RATIO))), 1), most
         )
         parts = []
         for first in range(0, len(xs), size):

@@ -119,7 +119,7 @@ def joint_of(model: Model, table: LongTable, is_shared: np.ndarray, options: Opt
     buckets, count = table.buckets(model), len(table)
     served = np.concatenate([np.zeros(0, int), *(bucket.rows for bucket in buckets)])
     for group in np.setdiff1d(np.arange(count), served):  # to raise what kept it out of a bucket
-        refuse_out_of_range(trace_model(model, table.row(group))[1].function)
+        refuse_out_of_range(trace_model(model, table.row(int(group)))[1].function)
     prepared = [bucket.prepared(model, options) for bucket in buckets]
     parts = [Part(bucket, ready, *ready.stack()) for bucket, ready in zip(buckets, prepared)]
     shared, own = is_shared.sum(), (~is_shared).sum()

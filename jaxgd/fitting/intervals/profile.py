@@ -117,7 +117,7 @@ class Profiler:
             costs -= (((values - targets) / widths) ** 2).sum(1) / 2
         self._keep_lowest(costs, xs)
         rises = 2 * (costs - self.cost) / self.variance
-        return list(map(Reached, values[:, 0], rises, xs, arrived))
+        return list(map(Reached, values[:, 0], rises, xs, arrived.tolist()))
 
     def ends(self, indices: list[int], reach: float) -> list[tuple[float, str]]:
         """The low and the high end for each quantity in turn, each with any remark."""
