@@ -19,6 +19,7 @@ import numpy as np
 from jaxgd.errors import InputError
 from jaxgd.inputs.sparse import is_sparse
 from jaxgd.program.program import Program
+from jaxgd.program.purity import is_filled
 from jaxgd.program.source import PACKAGE_FOLDER
 from jaxgd.program.tracing import Trace
 from jaxgd.results import modules, trees
@@ -111,7 +112,7 @@ class _Copier:
         """Of a library's function, only the functions that it wraps are copied, as in `vmap(f)`."""
         code, old_cells = function.__code__, function.__closure__ or ()
         is_own = not code.co_filename.startswith(LIBRARY_FOLDERS)
-        held = {i: cell.cell_contents for i, cell in enumerate(old_cells) if _is_filled(cell)}
+        held = {i: cell.cell_contents for i, cell in enumerate(old_cells) if is_filled(cell)}
         if not is_own:
             held = {i: item for i, item in held.items() if isinstance(item, CALLABLES)}
             if not held:
@@ -134,10 +135,6 @@ class _Copier:
                 if name in live and name not in scope:
                     scope[name] = copy(live[name])
         return twin
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()
 
 
 @functools.lru_cache(maxsize=1024)

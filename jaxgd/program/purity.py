@@ -75,7 +75,7 @@ class Reader:
             code = value.__code__
             if code.co_filename.startswith(_optax_folder()):  # which read no state but their own
                 closure = value.__closure__ or ()
-                cells = [cell.cell_contents for cell in closure if cell != types.CellType()]
+                cells = [cell.cell_contents for cell in closure if is_filled(cell)]
                 return code, *map(self, (cells, value.__defaults__, value.__kwdefaults__))
             if not code.co_filename.startswith(PACKAGE_FOLDER):
                 return self._function(value)
@@ -102,6 +102,10 @@ class Reader:
         except (KeyError, ValueError):  # a name with no value
             raise Unproved from None
         return code, code.co_filename, *map(self, found)
+
+
+def is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()
 
 
 def _is_named(value: Any) -> bool:

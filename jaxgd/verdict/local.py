@@ -13,6 +13,7 @@ from jaxgd.methods.linear import (
     diagonal,
     lower_inverse,
     plus_diagonal,
+    product,
     times,
     unit_diagonal,
 )
@@ -85,10 +86,6 @@ def _numpy_inverse_root(matrix: np.ndarray) -> np.ndarray:
     except np.linalg.LinAlgError:
         return matrix * np.nan
     return lower_inverse(factor).T
-
-
-def _product(a: Array, b: Array) -> Array:
-    return (a[:, :, None] * b).sum(1) if is_tracing() and len(a) <= UNROLLED else a @ b
 
 
 def _free_part(objective: Objective, x: Array, gradient: Array) -> tuple[Array, Array]:
@@ -189,8 +186,8 @@ def from_gram(objective: LeastSquares, x: Array, guide: Objective | None = None)
     if _is_curved(objective):
         exact = (guide or objective).derivatives(x)[2]
         hessian = xp.where(xp.isfinite(exact), exact, hessian)
-        whitened = _product(root.T, _product(hessian, root))
-        axes = _product(root, inverse_root(whitened + xp.diag(held) if is_tracing() else whitened))
+        whitened = product(root.T, product(hessian, root))
+        axes = product(root, inverse_root(whitened + xp.diag(held) if is_tracing() else whitened))
     step = -times(axes, times(axes.T, gradient))
     return Local(
         *(cost, gradient, held, hessian_diagonal, step),

@@ -103,8 +103,6 @@ def without_barriers(program: Program) -> Program:
     if not same:
         return program
     ops = tuple(
-        op._replace(inputs=tuple(same.get(slot, slot) for slot in op.inputs))
-        for op in program.ops
-        if not (op.outputs and op.outputs[0] in same)
+        op.reading(same) for op in program.ops if not (op.outputs and op.outputs[0] in same)
     )
     return replace(program, ops=ops, outputs=tuple(same.get(s, s) for s in program.outputs))
